@@ -1,0 +1,1 @@
+"""Hydra configuration. Installed as `quantlib_conf`."""

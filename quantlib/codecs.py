@@ -1,0 +1,190 @@
+"""Convert between floats and a format's values or codes."""
+
+import math
+from functools import cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from . import blocks, kernels, launch
+from .formats import Format, get_format
+
+_FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
+_FLOAT32_RANGE = (2.0**-149, float(np.finfo(np.float32).max))
+
+
+def fake_quantize(
+    x: Tensor,
+    format: str | Format,
+    scale: float | Tensor | None = None,
+    *,
+    axis: int = -1,
+    seed: int | torch.Generator | None = None,
+) -> Tensor:
+    """round(x / scale) * scale, in x's shape, dtype and device. `scale` is 1 by default, and broadcasts to x.
+
+    Overflow and ±Inf saturate, NaN stays NaN, and -0 becomes 0 in a format without it. Gradients pass straight
+    through. A `seed` makes the rounding stochastic. Block formats find their own scales, in blocks along `axis`;
+    only nvfp4 takes a `scale`, which replaces its per-tensor one.
+    """
+    format = get_format(format)
+    _check_floats(x)
+    if scale is not None:
+        scale = _checked_scale(scale, x)
+    if format.block:
+        if not -max(x.ndim, 1) <= axis < max(x.ndim, 1):
+            raise ValueError(f"Axis {axis} does not exist in a tensor of shape {tuple(x.shape)}.")
+        if isinstance(scale, Tensor) or (format.block_scale_format is None and scale not in (None, 1.0)):
+            raise ValueError(f"{format.name} finds its own scale for each block; do not pass this one.")
+    generator = torch.Generator(x.device).manual_seed(seed) if isinstance(seed, int) else seed
+    return simulate(x, format, scale, axis, generator)
+
+
+def simulate(
+    x: Tensor, format: Format, scale: float | Tensor | None, axis: int = -1, generator: torch.Generator | None = None
+) -> Tensor:
+    """`fake_quantize` without its checks, which would make a GPU wait."""
+    if x.requires_grad and torch.is_grad_enabled():
+        return _StraightThrough.apply(x, format, scale, axis, generator)
+    shape = None
+    if format.block and x.numel():
+        shape, x = x.shape, blocks.split(x, format, axis)
+        scale = blocks.block_scales(x, format, scale)
+    elif scale is None:
+        scale = 1.0
+    y = (
+        launch.round_nearest(x, format, scale)
+        if generator is None
+        else launch.round_stochastically(x, format, scale, generator)
+    )
+    return y if shape is None else blocks.join(y, shape, axis)
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *options: Any) -> Tensor:
+        # Autograd forbids in-place changes to a view made in here, and block formats return one.
+        return simulate(x, *options).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return gradients[0], None, None, None, None
+
+
+def encode(x: Tensor, format: str | Format, scale: float | Tensor = 1.0, *, saturate: bool = True) -> Tensor:
+    """The uint8 code of each round(x / scale). A narrower format's code takes the low bits.
+
+    With `saturate=False`, overflow gives the format's Inf, or its NaN if it has only that. A NaN or an overflow
+    that the format has no code for is an error.
+    """
+    format = _element_format(format)
+    _check_floats(x)
+    return codes_of(x.detach(), format, _checked_scale(scale, x), saturate)
+
+
+def codes_of(x: Tensor, format: Format, scale: float | Tensor, saturate: bool = True) -> Tensor:
+    table = _code_table(format, saturate)
+    if launch.runs_in_numba(x):
+        codes, failed = launch.convert_on_cpu(
+            x, torch.uint8, scale, launch.cpu_constants(format, saturate), table.data_ptr()
+        )
+    else:
+        scale = launch.scale_for(scale, x)
+        rounded = kernels.round_to_grid(x.to(scale.dtype) / scale, launch.grid_for(format, x, saturate))
+        entries = table.to(x.device)[(rounded.float().view(torch.int32) >> 16) & 0xFFFF]
+        codes, failed = entries.to(torch.uint8), bool((entries == kernels.NO_CODE).any())
+    if failed:
+        cause = "NaN" if x.isnan().any() else "overflow, and saturate is off"
+        raise ValueError(f"{format.name} has no code for {cause}.")
+    return codes
+
+
+def decode(codes: Tensor, format: str | Format, scale: float | Tensor = 1.0) -> Tensor:
+    """Each code's value times `scale`, in float32. A code that the format does not use is an error."""
+    format = _element_format(format)
+    if not isinstance(codes, Tensor) or codes.dtype != torch.uint8:
+        raise ValueError(f"Codes must be a uint8 tensor, not {getattr(codes, 'dtype', type(codes).__name__)}.")
+    return values_of(codes, format, _checked_scale(scale, codes))
+
+
+def values_of(codes: Tensor, format: Format, scale: float | Tensor) -> Tensor:
+    table = _value_table(format)
+    if launch.runs_in_numba(codes):
+        values, failed = launch.convert_on_cpu(
+            codes, torch.float32, scale, launch.cpu_constants(format), table.data_ptr()
+        )
+    else:
+        entries = table.to(codes.device)[codes.int()]
+        values, failed = entries.view(torch.float32) * scale, bool((entries == kernels.NO_CODE).any())
+    if failed:
+        unused = next(code for code in codes.unique().tolist() if table[code] == kernels.NO_CODE)
+        raise ValueError(f"{format.name} does not use the code {unused:#04x}.")
+    return values
+
+
+@cache
+def _value_table(format: Format) -> Tensor:
+    """The float32 bits of each of the 256 codes."""
+    table = np.full(256, kernels.NO_CODE, np.int32)
+    for code, value in enumerate(format.code_values):
+        if value is not None:
+            table[code] = np.float32(value).view(np.int32)
+    return torch.from_numpy(table)
+
+
+@cache
+def _code_table(format: Format, saturate: bool) -> Tensor:
+    """The code of each rounded value, indexed by its top 16 bits, which hold all of a value this narrow."""
+    values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
+    table = np.full(1 << 16, kernels.NO_CODE, np.int32)
+    used = [(code, value) for code, value in enumerate(format.code_values) if value is not None]
+    overflows = ~np.isnan(values) & (np.abs(np.nan_to_num(values)) > format.max) & (not saturate)
+    nan_codes = [code for code, value in used if math.isnan(value)]
+    if nan_codes:
+        table[np.isnan(values) | overflows] = nan_codes[-1]
+        if nan_codes[0] < len(format.code_values) // 2:
+            table[(np.isnan(values) | overflows) & ~np.signbit(values)] = nan_codes[len(nan_codes) // 2 - 1]
+    for code, value in used:
+        if math.isinf(value):
+            table[overflows & (np.signbit(values) == (value < 0))] = code
+        elif not math.isnan(value):
+            table[np.float32(value).view(np.uint32) >> 16] = code
+    return torch.from_numpy(table)
+
+
+def _element_format(format: str | Format) -> Format:
+    format = get_format(format)
+    if format.block:
+        raise ValueError(
+            f"{format.name} needs a scale per block beside its codes. Use fake_quantize, or save_quantized for a model."
+        )
+    return format
+
+
+def _check_floats(x: Tensor) -> None:
+    if not isinstance(x, Tensor) or x.dtype not in _FLOAT_TYPES:
+        raise ValueError(
+            f"Expected a float16, bfloat16, float32 or float64 tensor, not {getattr(x, 'dtype', type(x).__name__)}."
+        )
+    if x.layout != torch.strided or x.is_nested:
+        raise ValueError("Sparse and nested tensors are not supported; convert to a dense tensor.")
+
+
+def _checked_scale(scale: Any, x: Tensor) -> float | Tensor:
+    smallest, largest = (math.ulp(0), float(np.finfo(np.float64).max)) if x.dtype == torch.float64 else _FLOAT32_RANGE
+    if isinstance(scale, Tensor) and scale.numel() != 1:
+        if scale.ndim > x.ndim or any(
+            own not in (1, full) for own, full in zip(scale.shape[::-1], x.shape[::-1], strict=False)
+        ):
+            raise ValueError(f"A scale of shape {tuple(scale.shape)} does not broadcast to shape {tuple(x.shape)}.")
+        scale = launch.scale_for(scale.detach(), x)
+        low, high = map(float, scale.aminmax()) if scale.numel() else (1.0, 1.0)
+    else:
+        scale = low = high = float(scale.detach() if isinstance(scale, Tensor) else scale)
+    if not (smallest <= low and high <= largest):
+        raise ValueError(
+            f"Scales must be positive and finite in {launch.arithmetic_type(x)}, but one is {high if smallest <= low else low}."
+        )
+    return scale
