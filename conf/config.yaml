@@ -1,0 +1,71 @@
+defaults:
+  - _self_
+  - model: resnet18
+  - format: all_mixed
+  - data: auto
+  - table: null
+  - override hydra/job_logging: none
+  - override hydra/hydra_logging: none
+
+# Each file in model/ fills these in.
+model:
+  label: ${.name}   # the model's name in results
+  task: null        # classification, detection, segmentation, text or perplexity; null asks a transformers checkpoint
+  library: ???      # timm, transformers, openmmlab or custom
+  name: ???         # a hub id, a folder or an OpenMMLab config
+  checkpoint: null  # a local file or folder to use in place of the published weights
+  url: null         # where the published weights are, if not on the hub
+  labels: null      # the class name of each output, if the checkpoint lacks them
+
+# Each file in data/ sets the source.
+data:
+  source: ???
+  root: ${oc.env:QUANTLIB_DATA,null}  # a folder of standard layouts
+  path: null                          # your own image folder, or CSV, TSV, JSONL or plain text file
+  calibration_path: null              # the same for calibration; null holds samples out of `path`
+  text: null                          # the one or two columns of text in your own file
+  label: null                         # its column of labels
+
+weights: ${oc.env:QUANTLIB_WEIGHTS,null}  # published checkpoint files fetched by hand; null is weights/ beside data.root
+output: outputs
+seed: 0
+device: auto      # CUDA if there is one
+dtype: float32    # or float16, bfloat16
+workers: null     # processes that decode images; null leaves three cores in four to the model
+search: sampled   # or exhaustive: score candidates on all the calibration data
+
+calibration:
+  samples: 256
+  rows: 1024      # input rows kept per layer for the search
+
+eval:
+  limit: null       # evaluate on this many samples
+  batch_size: null  # null suits the task and the device
+  resamples: 1000   # for the bootstrap intervals
+  memory_gb: 8      # for the quantized models that run side by side
+
+glue:
+  task: mrpc
+  length: 128
+
+lm:
+  window: 1024
+
+finetune:
+  tasks: [cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte]
+  base: google-bert/bert-base-uncased
+  epochs: 3
+  rows: null      # train on this many rows
+  batch_size: 32
+  learning_rate: 3e-5
+  bfloat16: false  # mixed precision; the saved weights are float32 either way
+
+hydra:
+  output_subdir: null
+  run:
+    dir: .
+  sweep:
+    dir: ${output}/sweeps/${now:%Y-%m-%d_%H-%M-%S-%f}
+    subdir: .
+  job:
+    chdir: false

@@ -1,0 +1,2 @@
+# The Hugging Face hub, including gated ImageNet.
+source: hub

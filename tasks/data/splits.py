@@ -1,0 +1,82 @@
+"""What every reader returns: samples to calibrate on and samples to evaluate on."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from omegaconf import DictConfig
+
+from ..errors import Unavailable, first_line
+
+T = TypeVar("T")
+IMAGE_SUFFIXES = {".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm"}
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Plain data only, since the result store hashes it. A Path stands for its file's name, size and time."""
+
+    input: Any  # an image's path, or a tuple of texts
+    label: Any = None
+    part: str = ""  # the piece of the split that is scored apart, such as MNLI's "mismatched"
+
+
+@dataclass(frozen=True)
+class Splits:
+    name: str
+    calibration: list[Sample]
+    evaluation: list[Sample]
+    class_names: tuple[str, ...] = ()
+
+    @property
+    def is_labelled(self) -> bool:
+        return self.evaluation[0].label is not None
+
+
+def draw(items: Sequence[T], count: int | None, seed: int) -> list[T]:
+    """A seeded random subset, or all there is. A smaller count gives a prefix of a larger one."""
+    order = list(range(len(items)))
+    random.Random(seed).shuffle(order)
+    return [items[index] for index in order[:count]]
+
+
+def draw_calibration(items: Sequence[T], cfg: DictConfig) -> list[T]:
+    return draw(items, cfg.calibration.samples, cfg.seed)
+
+
+def draw_evaluation(items: Sequence[T], cfg: DictConfig) -> list[T]:
+    """Random, because files are often sorted by class; and the same for every seed, so that runs compare."""
+    return list(items) if cfg.eval.limit is None else draw(items, cfg.eval.limit, 0)
+
+
+def find(root: str | Path, *parts: str) -> Path:
+    """The path under the data root, in any letter case."""
+    path = Path(root).expanduser()
+    for part in parts:
+        others = sorted(path.iterdir()) if path.is_dir() and not (path / part).exists() else []
+        path = next((other for other in others if other.name.lower() == part.lower()), path / part)
+    if not path.exists():
+        raise Unavailable(f"No data at {Path(root).joinpath(*parts)}.")
+    return path
+
+
+def list_images(folder: Path) -> list[Path]:
+    """Images at any depth, through linked folders too, in a fixed order and without hidden files."""
+    found = []
+    for path in sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))):
+        if path.suffix.lower() in IMAGE_SUFFIXES:
+            found.append(path)
+        elif path.is_dir():
+            found += list_images(path)
+    return found
+
+
+def from_hub(name: str, *args: Any, **options: Any) -> Any:
+    import datasets
+
+    try:
+        return datasets.load_dataset(name, *args, **options)
+    except OSError as error:
+        raise Unavailable(f"Cannot read {name} from the Hugging Face hub: {first_line(error)}") from error

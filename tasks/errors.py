@@ -1,0 +1,9 @@
+"""Failures that a table tells apart."""
+
+
+class Unavailable(ValueError):
+    """A checkpoint, data set or optional package cannot be had. A table keeps the row, with this as its reason."""
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0] or type(error).__name__
