@@ -13,9 +13,17 @@ model:
   task: null        # classification, detection, segmentation, text or perplexity; null asks a transformers checkpoint
   library: ???      # timm, transformers, openmmlab or custom
   name: ???         # a hub id, a folder or an OpenMMLab config
+  revision: null    # a hub commit, tag or branch
   checkpoint: null  # a local file or folder to use in place of the published weights
   url: null         # where the published weights are, if not on the hub
   labels: null      # the class name of each output, if the checkpoint lacks them
+  image:            # preprocessing for a custom model; other models bring their own
+    size: 224       # the side of a centre crop, [height, width] to stretch to, or null to leave as it is
+    crop: 0.875     # the share of the short side that the centre crop keeps
+    mean: [0.485, 0.456, 0.406]  # of values in 0..1
+    std: [0.229, 0.224, 0.225]
+    bgr: false
+    antialias: true
 
 # Each file in data/ sets the source.
 data:

@@ -35,6 +35,12 @@ class Splits:
         return self.evaluation[0].label is not None
 
 
+def stamp(path: Path) -> tuple[str, int, int]:
+    """What tells one version of a file from another without reading it."""
+    status = path.stat()
+    return path.name, status.st_size, status.st_mtime_ns
+
+
 def draw(items: Sequence[T], count: int | None, seed: int) -> list[T]:
     """A seeded random subset, or all there is. A smaller count gives a prefix of a larger one."""
     order = list(range(len(items)))

@@ -1,0 +1,35 @@
+"""A user's own architecture, named by `model._target_`."""
+
+import torch
+from hydra.errors import InstantiationException
+from hydra.utils import instantiate
+from omegaconf import DictConfig
+from PIL.Image import Image
+from torch import Tensor, nn
+from torchvision.transforms.v2 import functional
+
+from ..checkpoints import Checkpoint
+from ..errors import first_line
+from .weights import load_weights, read_weights
+
+
+def build(cfg: DictConfig, checkpoint: Checkpoint) -> nn.Module:
+    try:
+        model = instantiate({"_target_": cfg.model._target_, **(cfg.model.get("args") or {})}, _convert_="all")
+    except InstantiationException as error:
+        raise ValueError(f"Cannot build {cfg.model._target_}: {first_line(error.__cause__ or error)}") from error
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{cfg.model._target_} returned a {type(model).__name__}, not an nn.Module.")
+    load_weights(model, read_weights(checkpoint.path), checkpoint.path)
+    return model
+
+
+def preprocess(options: DictConfig, image: Image) -> Tensor:
+    """Apply `model.image`."""
+    x = functional.to_dtype(functional.pil_to_tensor(image), torch.float32, scale=True)
+    if isinstance(options.size, int):
+        x = functional.resize(x, [round(options.size / options.crop)], antialias=options.antialias)
+        x = functional.center_crop(x, [options.size])
+    elif options.size:
+        x = functional.resize(x, list(options.size), antialias=options.antialias)
+    return functional.normalize(x.flip(0) if options.bgr else x, list(options.mean), list(options.std))

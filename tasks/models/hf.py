@@ -1,0 +1,30 @@
+"""Models from transformers."""
+
+from typing import Any
+
+import transformers
+from torch import nn
+
+from ..checkpoints import Checkpoint
+from .weights import read_weights
+
+
+def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> nn.Module:
+    """Load `kind`, an Auto class. A checkpoint that leaves some weights random is refused."""
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = transformers.AutoConfig.from_pretrained(files(checkpoint))
+    if type(config) not in kind._model_mapping:
+        raise ValueError(f"{checkpoint.name} is a {config.model_type} model, which {kind.__name__} cannot load.")
+    source, weights = (None, read_weights(checkpoint.path)) if checkpoint.base else (checkpoint.path, None)
+    model, report = kind._model_mapping[type(config)].from_pretrained(
+        source, config=config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True, **options
+    )
+    if unset := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
+        raise ValueError(f"{checkpoint.name} has no fitting weights for {unset[0]}; it was not trained for this task.")
+    return model
+
+
+def files(checkpoint: Checkpoint) -> str:
+    """The folder with the configuration, the tokenizer and the image processor."""
+    return str(checkpoint.base or checkpoint.path)

@@ -1,0 +1,1 @@
+"""Tables, figures and reports: pure functions of stored results."""

@@ -1,0 +1,105 @@
+"""What a task does: load a model, feed it, keep an outcome per sample, and score them. It knows no number formats."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from omegaconf import DictConfig
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from torch.utils.data import DataLoader
+
+from .checkpoints import Checkpoint
+from .data.splits import Sample, Splits
+
+Scores = dict[str, np.ndarray]
+
+
+class Task(ABC):
+    """A subclass's constructor sets `prepare` and calls `use`."""
+
+    # Turns samples into one batch on the CPU. It goes to worker processes, so it must pickle without the model.
+    prepare: Callable[[list[Sample]], Any]
+    # The default batch sizes on the CPU, where large batches cost page faults, and on other devices.
+    batch_sizes = (1, 1)
+    decodes_images = True
+
+    def __init__(self, cfg: DictConfig, checkpoint: Checkpoint, splits: Splits, device: torch.device) -> None:
+        self.cfg, self.splits, self.device = cfg, splits, device
+        self.dtype: torch.dtype = getattr(torch, cfg.dtype)
+        self.batch_size: int = cfg.eval.batch_size or self.batch_sizes[device.type != "cpu"]
+        # Whatever else decides the scores, such as the input size. It is stored with each result.
+        self.protocol: dict[str, Any] = {}
+
+    def use(self, model: nn.Module) -> None:
+        self.model = model.to(self.device, self.dtype).eval().requires_grad_(False)
+
+    @abstractmethod
+    def predict(self, model: nn.Module, batch: Any) -> Any:
+        """Run `model`, the float one or a quantized copy, on a batch that it must leave unchanged."""
+
+    @abstractmethod
+    def outcomes(self, samples: list[Sample], batch: Any, output: Any, reference: Any) -> Sequence[Any]:
+        """One small record per sample, from `predict`'s result and the float model's."""
+
+    @abstractmethod
+    def score(self, outcomes: list[Any], counts: np.ndarray) -> Scores:
+        """Each metric for each row of `counts`, which says how often each evaluation sample is drawn.
+
+        Row 0 is all ones. Metrics that need labels come first, and are left out where there are none.
+        """
+
+    def calibrate_on(self, model: nn.Module, batch: Any) -> Any:
+        """Like `predict`, for a caller that needs no result."""
+        return self.predict(model, batch)
+
+    def order(self, samples: list[Sample]) -> list[int]:
+        """The order in which samples are cheapest to batch."""
+        return list(range(len(samples)))
+
+    def groups(self, samples: list[Sample]) -> list[list[int]]:
+        order = self.order(samples)
+        return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
+
+    def batches(self, samples: list[Sample], groups: list[list[int]]) -> Iterator[Any]:
+        """A batch on the device for each group of positions in `samples`."""
+        workers = self.cfg.workers
+        if workers is None:
+            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+            workers = min(cores // 4 if self.device.type == "cpu" else cores - 1, 16, len(groups) // 4)
+        loader: DataLoader[Any] = DataLoader(
+            samples,  # type: ignore[arg-type]
+            batch_sampler=groups,
+            collate_fn=partial(_or_error, self.prepare),
+            num_workers=workers if self.decodes_images else 0,
+        )
+        for batch in loader:
+            if isinstance(batch, ValueError):
+                raise batch
+            yield tree_map_only(Tensor, self._place, batch)
+
+    def _place(self, x: Tensor) -> Tensor:
+        return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
+
+
+def _or_error(prepare: Callable[[list[Sample]], Any], samples: list[Sample]) -> Any:
+    """Return bad input's error, which a worker would otherwise bury in its traceback."""
+    try:
+        return prepare(samples)
+    except ValueError as error:
+        return error
+
+
+def kl_divergence(logits: Tensor, reference: Tensor, axis: int = -1) -> Tensor:
+    """KL(reference || logits) in nats, over the classes on `axis`."""
+    log_p, log_q = reference.float().log_softmax(axis), logits.float().log_softmax(axis)
+    return (log_p.exp() * (log_p - log_q)).sum(axis).clamp(min=0)
+
+
+def mean(values: Any, counts: np.ndarray) -> np.ndarray:
+    """The mean of one value per sample, for each row of `counts`."""
+    return counts @ np.asarray(values, np.float64) / counts.sum(1)
