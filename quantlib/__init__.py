@@ -8,20 +8,40 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from . import mac as mac
+    from .calibration import Calibration as Calibration
+    from .calibration import calibrate as calibrate
     from .codecs import decode as decode
     from .codecs import encode as encode
     from .codecs import fake_quantize as fake_quantize
     from .formats import Format as Format
     from .formats import get_format as get_format
+    from .plan import Plan as Plan
+    from .recipes import Recipe as Recipe
+    from .recipes import get_recipe as get_recipe
+    from .rewrite import apply as apply
+    from .rewrite import plan_of as plan_of
+    from .rewrite import quantize as quantize
+    from .selection import layer_errors as layer_errors
+    from .selection import select as select
 
 _HOMES = {
+    "Calibration": "calibration",
+    "calibrate": "calibration",
+    "decode": "codecs",
+    "encode": "codecs",
+    "fake_quantize": "codecs",
     "Format": "formats",
     "get_format": "formats",
-    "fake_quantize": "codecs",
-    "encode": "codecs",
-    "decode": "codecs",
+    "Plan": "plan",
+    "Recipe": "recipes",
+    "get_recipe": "recipes",
+    "apply": "rewrite",
+    "plan_of": "rewrite",
+    "quantize": "rewrite",
+    "layer_errors": "selection",
+    "select": "selection",
 }
-__all__ = [*_HOMES, "mac"]  # noqa: PLE0604
+__all__ = [*_HOMES, "mac"]
 
 
 def __getattr__(name: str) -> Any:

@@ -50,7 +50,7 @@ def resolve(cfg: DictConfig, is_sample: bool) -> Checkpoint:
 
 def _local(path: Path, name: str | None = None) -> Checkpoint:
     files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
-    return Checkpoint(name or path.resolve().name, xxhash.xxh3_64_hexdigest(repr([*map(stamp, files)])), path)
+    return Checkpoint(name or path.resolve().name, xxhash.xxh3_64_hexdigest(repr([*map(stamp, files)]).encode()), path)
 
 
 def _named(name: str, revision: str | None, weights: bool = True) -> Checkpoint:
@@ -91,7 +91,7 @@ def _downloaded(url: str, cfg: DictConfig) -> Checkpoint:
     by_hand = cfg.weights or (cfg.data.root and Path(cfg.data.root).expanduser().resolve().parent / "weights")
     if by_hand and (path := Path(by_hand).expanduser() / filename).is_file():
         return _local(path, url)
-    path = cache_folder() / "weights" / xxhash.xxh3_64_hexdigest(url) / filename
+    path = cache_folder() / "weights" / xxhash.xxh3_64_hexdigest(url.encode()) / filename
     if not path.exists():
         try:
             with urllib.request.urlopen(url, timeout=20) as response, atomic(path) as draft:

@@ -1,0 +1,165 @@
+"""Every linear layer and convolution as one thing: input rows times a weight matrix, group by group."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
+
+
+def _both_forms(*names: str) -> list[Any]:
+    return [getattr(home, name) for name in names for home in (torch, Tensor)]
+
+
+# function: (kind, its parameters' names, those of the two factors)
+SIGNATURES: dict[Any, tuple[str, tuple[str, ...], tuple[str, str]]] = {
+    functional.linear: ("linear", _CONVOLUTION[:3], ("input", "weight")),
+    **dict.fromkeys([torch.conv1d, torch.conv2d, torch.conv3d], ("conv", _CONVOLUTION, ("input", "weight"))),
+    **dict.fromkeys(
+        [torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d],
+        ("conv_transpose", _TRANSPOSED, ("input", "weight")),
+    ),
+    **dict.fromkeys([*_both_forms("matmul"), Tensor.__matmul__], ("product", ("input", "other"), ("input", "other"))),
+    **dict.fromkeys(_both_forms("mm", "bmm"), ("product", ("input", "mat2"), ("input", "mat2"))),
+    **dict.fromkeys(_both_forms("addmm"), ("product", ("bias", "mat1", "mat2"), ("mat1", "mat2"))),
+    **dict.fromkeys(_both_forms("baddbmm"), ("product", ("bias", "batch1", "batch2"), ("batch1", "batch2"))),
+}
+STANDARD_KINDS: dict[type[nn.Module], str] = {
+    nn.Linear: "linear",
+    **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], "conv"),
+    **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], "conv_transpose"),
+}
+WEIGHTLESS_KINDS = ("product", "activation")
+
+
+def standard_kind(module: nn.Module) -> str | None:
+    """The kind of a module that is sure to do nothing but torch's own linear layer or convolution."""
+    for standard, kind in STANDARD_KINDS.items():
+        if isinstance(module, standard) and isinstance(module._parameters.get("weight"), nn.Parameter):
+            methods = ("forward", "_conv_forward")
+            is_unchanged = all(getattr(type(module), name, None) is getattr(standard, name, None) for name in methods)
+            return kind if is_unchanged else None
+    return None
+
+
+class Call(NamedTuple):
+    """One multiplication that a model asks for. In a product, `weight` is the right-hand factor."""
+
+    kind: str
+    input: Tensor
+    weight: Tensor
+    arguments: dict[str, Any]
+    run: Callable[[Tensor, Tensor], Tensor]  # the same call on other factors
+
+    @property
+    def groups(self) -> int:
+        return self.arguments.get("groups", 1)
+
+    @property
+    def channel_axis(self) -> int:
+        """Of the input and of the output, counted from the end since the batch axis is optional."""
+        return 1 - self.weight.ndim if self.kind.startswith("conv") else -1
+
+    def as_linear(self) -> "Call":
+        return Call("linear", self.input, self.weight.t(), self.arguments, lambda x, weight: self.run(x, weight.t()))
+
+    def macs(self, output: Tensor) -> int:
+        if self.kind == "product":
+            return output.numel() * self.input.shape[-1]
+        return (self.input if self.kind == "conv_transpose" else output).numel() * math.prod(self.weight.shape[1:])
+
+
+def parse(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
+    kind, names, (left, right) = SIGNATURES[func]
+    arguments = dict(zip(names, args, strict=False)) | kwargs
+
+    def run(x: Tensor, weight: Tensor) -> Tensor:
+        changed = arguments | {left: x, right: weight}
+        positional = [changed.pop(name) for name in names[: len(args)]]
+        return func(*positional, **changed)
+
+    x, weight = arguments[left], arguments[right]
+    is_matrix = isinstance(weight, Tensor) and weight.ndim > 1 and weight.is_floating_point()
+    return Call(kind, x, weight, arguments, run) if is_matrix else None
+
+
+def to_matrix(weight: Tensor, kind: str, groups: int) -> Tensor:
+    """(groups, outputs per group, taps * inputs per group)."""
+    if kind == "conv_transpose":
+        return weight.unflatten(0, (groups, -1)).movedim(1, -1).flatten(2)
+    return weight.movedim(1, -1).flatten(1).unflatten(0, (groups, -1))
+
+
+def from_matrix(matrix: Tensor, kind: str, shape: Sequence[int]) -> Tensor:
+    if kind == "conv_transpose":
+        return matrix.unflatten(2, (*shape[2:], -1)).movedim(-1, 1).flatten(0, 1)
+    return matrix.reshape(shape[0], *shape[2:], shape[1]).movedim(-1, 1)
+
+
+def by_group(rows: Tensor, groups: int) -> Tensor:
+    """(rows, taps, channels) as (groups, rows, taps * channels per group), to go with `to_matrix`."""
+    return rows.unflatten(2, (groups, -1)).permute(2, 0, 1, 3).flatten(2)
+
+
+def per_column(per_channel: Tensor, matrix: Tensor) -> Tensor:
+    """Spread one value per input channel over a weight matrix's columns."""
+    grouped = per_channel.to(matrix.device).view(len(matrix), 1, -1)
+    return grouped.repeat(1, 1, matrix.shape[2] // grouped.shape[2])
+
+
+def patches(call: Call, output: Tensor, positions: Tensor) -> Tensor:
+    """What a convolution multiplies at some positions of its output, as (positions, taps, channels)."""
+    kernel, rank = call.weight.shape[2:], call.weight.ndim - 2
+    x = call.input if call.input.ndim == rank + 2 else call.input[None]
+
+    def per_axis(name: str, default: int) -> Sequence[Any]:
+        value = call.arguments.get(name, default)
+        values = [value] if isinstance(value, int | str) else list(value)
+        return values * (rank // len(values))
+
+    axes = zip(kernel, per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1), strict=True)
+    pixel = torch.zeros((len(positions), 1), dtype=torch.int64, device=x.device)
+    is_outside, step, positions = pixel > 0, 1, positions.to(x.device)
+    for axis, (size, stride, padding, dilation) in reversed(list(enumerate(axes, -rank))):
+        padding = {"valid": 0, "same": dilation * (size - 1) // 2}.get(padding, padding)
+        offsets = torch.arange(size, device=x.device) * dilation - padding
+        at, positions = (positions % output.shape[axis])[:, None], positions // output.shape[axis]
+        index = at * stride + offsets if call.kind == "conv" else (at - offsets) // stride
+        misses = (index < 0) | (index >= x.shape[axis])
+        if call.kind == "conv_transpose":
+            misses |= (at - offsets) % stride != 0
+        pixel = (index[:, :, None] * step + pixel[:, None]).flatten(1)
+        is_outside = (misses[:, :, None] | is_outside[:, None]).flatten(1)
+        step *= x.shape[axis]
+    pixel = (pixel + positions[:, None] * step).masked_fill_(is_outside, 0)
+    rows = x.movedim(1, -1).reshape(-1, x.shape[1]).index_select(0, pixel.flatten())
+    return rows.index_fill_(0, is_outside.flatten().nonzero()[:, 0], 0).unflatten(0, pixel.shape)
+
+
+def attention(
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """scaled_dot_product_attention, with its two products done by `multiply`."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = multiply(query, key.mT) * (query.shape[-1] ** -0.5 if scale is None else scale)
+    if is_causal:
+        attn_mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=scores.device).tril()
+    if attn_mask is not None:
+        scores = scores.masked_fill(~attn_mask, -math.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    # As in torch, a query that may see nothing gives zeros.
+    probabilities = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
+    return multiply(functional.dropout(probabilities, dropout_p).to(value.dtype), value)
