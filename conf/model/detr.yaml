@@ -1,0 +1,4 @@
+label: detr
+task: detection
+library: transformers
+name: facebook/detr-resnet-50

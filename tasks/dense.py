@@ -1,0 +1,56 @@
+"""What detection and segmentation share: whole images in, and classes that must line up with the data's."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from pathlib import Path
+
+from PIL import Image
+
+from .data.splits import Sample
+from .task import Task
+
+UNMATCHED = -1
+
+
+class DenseTask(Task):
+    def groups(self, samples: list[Sample]) -> list[list[int]]:
+        """Only images of one size share a batch, since padding would make the scores depend on the batch size."""
+        if self.batch_size == 1:
+            return super().groups(samples)
+        sizes = [_size(sample.input) for sample in samples]
+        order = sorted(range(len(samples)), key=sizes.__getitem__)
+        runs = [list(run) for _, run in groupby(order, sizes.__getitem__)]
+        return [run[start : start + self.batch_size] for run in runs for start in range(0, len(run), self.batch_size)]
+
+    def match_classes(self, names: Sequence[str], conventional: Sequence[int] | None) -> list[int]:
+        """The data's class for each of the model's, or UNMATCHED.
+
+        By name if possible. `conventional` is the usual order for a model with this many classes, and serves when
+        the model's names are placeholders, or mostly agree with that order.
+        """
+        known = {_plain(name): index for index, name in enumerate(self.splits.class_names) if name}
+        by_name = [known.get(_plain(name), UNMATCHED) for name in names]
+        if set(known.values()) <= set(by_name):
+            return by_name
+        if conventional is not None:
+            agreeing = sum(ours == usual != UNMATCHED for ours, usual in zip(by_name, conventional, strict=False))
+            if 2 * agreeing > len(known) or all(re.fullmatch(r"(label)?\d*", _plain(name)) for name in names):
+                return list(conventional)
+        lacking = next(self.splits.class_names[index] for index in known.values() if index not in by_name)
+        raise ValueError(
+            f"{self.cfg.model.label} has no class named {lacking!r}, which {self.splits.name} has. "
+            "If it was trained on this data, name its outputs in model.labels."
+        )
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\W_]", "", str(name).lower())
+
+
+def _size(path: Path) -> tuple[int, int]:
+    try:
+        with Image.open(path) as image:
+            return image.size
+    except (OSError, SyntaxError, Image.DecompressionBombError):
+        return 0, 0  # decoding it will say what is wrong
