@@ -1,14 +1,14 @@
 """Block formats: a few neighbours along one axis share a scale taken from their own largest magnitude."""
 
-import math
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import launch
+from . import kernels, launch
 from .formats import Format
-from .intrinsics import bit_and
 
 
 def split(x: Tensor, format: Format, axis: int) -> Tensor:
@@ -27,16 +27,30 @@ def join(blocks: Tensor, shape: torch.Size, axis: int) -> Tensor:
 def block_scales(blocks: Tensor, format: Format, tensor_scale: float | Tensor | None = None) -> Tensor:
     """One scale per block of `split`'s result. NaN and Inf do not count toward a block's range."""
     peaks = blocks.abs().nan_to_num(0, 0).amax(-1, keepdim=True).to(launch.arithmetic_type(blocks))
+    grid = launch.grid_for(format, peaks)
     if format.block_scale_format is None:
-        # From the bits, since in float32 floor(log2(127.99999)) is 7.
-        binades = bit_and(peaks, peaks.new_full((), math.inf))
-        return (binades * 2.0 ** (1 - math.frexp(format.max)[1])).clamp(2.0**-127, 2.0**127)
+        return kernels.block_scale(peaks, grid, None, None)
     if tensor_scale is None:
-        tensor_scale = peaks.max() / launch.scale_for(format.target, peaks)
-        tensor_scale = torch.where(tensor_scale > 0, tensor_scale, 1.0)
-    tensor_scale = launch.scale_for(tensor_scale, peaks)
-    relative = peaks / launch.scale_for(format.max, peaks) / tensor_scale
-    relative = launch.round_nearest(
-        relative.clamp(min=format.block_scale_format.min_step), format.block_scale_format, 1.0
-    )
-    return (relative * tensor_scale).clamp(min=2.0**-149)
+        tensor_scale = _tensor_scale(peaks.max(), launch.scale_for(format.target, peaks))
+    scale_grid = launch.grid_for(format.block_scale_format, peaks)
+    return kernels.block_scale(peaks, grid, scale_grid, launch.scale_for(tensor_scale, peaks))
+
+
+def _tensor_scale(peak: Any, target: Any) -> Any:
+    """peak / target, or 1 in place of 0."""
+    scale = peak / target
+    return scale + (scale == 0)
+
+
+def round_blocks(
+    x: Tensor, format: Format, tensor_scale: float | Tensor | None, axis: int, generator: torch.Generator | None
+) -> Tensor:
+    if generator is None and launch.runs_in_numba(x):
+        if tensor_scale is None and format.block_scale_format:
+            tensor_scale = _tensor_scale(launch.finite_peak_on_cpu(x), np.float32(format.target))
+        return launch.round_blocks_on_cpu(x, format, axis, float(tensor_scale or 1))
+    blocks = split(x, format, axis)
+    scales = block_scales(blocks, format, tensor_scale)
+    if generator is None:
+        return join(launch.round_nearest(blocks, format, scales), x.shape, axis)
+    return join(launch.round_stochastically(blocks, format, scales, generator), x.shape, axis)

@@ -2,6 +2,7 @@
 
 import math
 from functools import cache
+from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from .formats import Format, get_format
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _FLOAT32_RANGE = (2.0**-149, float(np.finfo(np.float32).max))
+_FLOAT64_RANGE = (math.ulp(0), float(np.finfo(np.float64).max))
 
 
 def fake_quantize(
@@ -32,14 +34,13 @@ def fake_quantize(
     format = get_format(format)
     _check_floats(x)
     if scale is not None:
-        scale = _checked_scale(scale, x)
+        scale = checked_scale(scale, x)
     if format.block:
-        if not -max(x.ndim, 1) <= axis < max(x.ndim, 1):
+        if not isinstance(axis, Integral) or not -max(x.ndim, 1) <= axis < max(x.ndim, 1):
             raise ValueError(f"Axis {axis} does not exist in a tensor of shape {tuple(x.shape)}.")
         if isinstance(scale, Tensor) or (format.block_scale_format is None and scale not in (None, 1.0)):
             raise ValueError(f"{format.name} finds its own scale for each block; do not pass this one.")
-    generator = torch.Generator(x.device).manual_seed(seed) if isinstance(seed, int) else seed
-    return simulate(x, format, scale, axis, generator)
+    return simulate(x, format, scale, axis, None if seed is None else _generator(seed, x))
 
 
 def simulate(
@@ -48,18 +49,13 @@ def simulate(
     """`fake_quantize` without its checks, which would make a GPU wait."""
     if x.requires_grad and torch.is_grad_enabled():
         return _StraightThrough.apply(x, format, scale, axis, generator)
-    shape = None
     if format.block and x.numel():
-        shape, x = x.shape, blocks.split(x, format, axis)
-        scale = blocks.block_scales(x, format, scale)
-    elif scale is None:
+        return blocks.round_blocks(x, format, scale, axis, generator)
+    if scale is None:
         scale = 1.0
-    y = (
-        launch.round_nearest(x, format, scale)
-        if generator is None
-        else launch.round_stochastically(x, format, scale, generator)
-    )
-    return y if shape is None else blocks.join(y, shape, axis)
+    if generator is None:
+        return launch.round_nearest(x, format, scale)
+    return launch.round_stochastically(x, format, scale, generator)
 
 
 class _StraightThrough(torch.autograd.Function):
@@ -81,15 +77,13 @@ def encode(x: Tensor, format: str | Format, scale: float | Tensor = 1.0, *, satu
     """
     format = _element_format(format)
     _check_floats(x)
-    return codes_of(x.detach(), format, _checked_scale(scale, x), saturate)
+    return codes_of(x.detach(), format, checked_scale(scale, x), saturate)
 
 
 def codes_of(x: Tensor, format: Format, scale: float | Tensor, saturate: bool = True) -> Tensor:
     table = _code_table(format, saturate)
     if launch.runs_in_numba(x):
-        codes, failed = launch.convert_on_cpu(
-            x, torch.uint8, scale, launch.cpu_constants(format, saturate), table.data_ptr()
-        )
+        codes, failed = _convert_on_cpu(x, torch.uint8, format, scale, table, saturate)
     else:
         scale = launch.scale_for(scale, x)
         rounded = kernels.round_to_grid(x.to(scale.dtype) / scale, launch.grid_for(format, x, saturate))
@@ -106,15 +100,14 @@ def decode(codes: Tensor, format: str | Format, scale: float | Tensor = 1.0) -> 
     format = _element_format(format)
     if not isinstance(codes, Tensor) or codes.dtype != torch.uint8:
         raise ValueError(f"Codes must be a uint8 tensor, not {getattr(codes, 'dtype', type(codes).__name__)}.")
-    return values_of(codes, format, _checked_scale(scale, codes))
+    _check_dense(codes)
+    return values_of(codes, format, checked_scale(scale, codes))
 
 
 def values_of(codes: Tensor, format: Format, scale: float | Tensor) -> Tensor:
     table = _value_table(format)
     if launch.runs_in_numba(codes):
-        values, failed = launch.convert_on_cpu(
-            codes, torch.float32, scale, launch.cpu_constants(format), table.data_ptr()
-        )
+        values, failed = _convert_on_cpu(codes, torch.float32, format, scale, table, True)
     else:
         entries = table.to(codes.device)[codes.int()]
         values, failed = entries.view(torch.float32) * scale, bool((entries == kernels.NO_CODE).any())
@@ -122,6 +115,17 @@ def values_of(codes: Tensor, format: Format, scale: float | Tensor) -> Tensor:
         unused = next(code for code in codes.unique().tolist() if table[code] == kernels.NO_CODE)
         raise ValueError(f"{format.name} does not use the code {unused:#04x}.")
     return values
+
+
+def _convert_on_cpu(
+    x: Tensor, dtype: torch.dtype, format: Format, scale: float | Tensor, table: Tensor, saturate: bool
+) -> tuple[Tensor, int]:
+    """By arithmetic where the format and the data allow it, otherwise by the table."""
+    if saturate and not format.taper:
+        result, failed = launch.convert_on_cpu(x, dtype, format, scale, kernels.coding_of(format))
+        if not failed:
+            return result, False
+    return launch.convert_on_cpu(x, dtype, format, scale, table.data_ptr(), saturate)
 
 
 @cache
@@ -160,7 +164,17 @@ def _element_format(format: str | Format) -> Format:
         raise ValueError(
             f"{format.name} needs a scale per block beside its codes. Use fake_quantize, or save_quantized for a model."
         )
+    if format.bits > 8:
+        raise ValueError(f"{format.name} has {format.bits}-bit codes, which do not fit uint8.")
     return format
+
+
+def _generator(seed: Any, x: Tensor) -> torch.Generator:
+    if isinstance(seed, torch.Generator):
+        return seed
+    if not isinstance(seed, Integral):
+        raise ValueError(f"The seed must be an integer or a torch.Generator, not {seed!r}.")
+    return torch.Generator(x.device).manual_seed(int(seed) % 2**64)
 
 
 def _check_floats(x: Tensor) -> None:
@@ -168,12 +182,20 @@ def _check_floats(x: Tensor) -> None:
         raise ValueError(
             f"Expected a float16, bfloat16, float32 or float64 tensor, not {getattr(x, 'dtype', type(x).__name__)}."
         )
+    _check_dense(x)
+
+
+def _check_dense(x: Tensor) -> None:
     if x.layout != torch.strided or x.is_nested:
         raise ValueError("Sparse and nested tensors are not supported; convert to a dense tensor.")
 
 
-def _checked_scale(scale: Any, x: Tensor) -> float | Tensor:
-    smallest, largest = (math.ulp(0), float(np.finfo(np.float64).max)) if x.dtype == torch.float64 else _FLOAT32_RANGE
+def checked_scale(scale: Any, x: Tensor) -> float | Tensor:
+    smallest, largest = _FLOAT64_RANGE if x.dtype is torch.float64 else _FLOAT32_RANGE
+    if type(scale) is float and smallest <= scale <= largest:
+        return scale
+    if not isinstance(scale, Real | Tensor) or (isinstance(scale, Tensor) and scale.is_complex()):
+        raise ValueError(f"A scale must be a real number or a tensor of them, not {type(scale).__name__}.")
     if isinstance(scale, Tensor) and scale.numel() != 1:
         if scale.ndim > x.ndim or any(
             own not in (1, full) for own, full in zip(scale.shape[::-1], x.shape[::-1], strict=False)
@@ -184,7 +206,6 @@ def _checked_scale(scale: Any, x: Tensor) -> float | Tensor:
     else:
         scale = low = high = float(scale.detach() if isinstance(scale, Tensor) else scale)
     if not (smallest <= low and high <= largest):
-        raise ValueError(
-            f"Scales must be positive and finite in {launch.arithmetic_type(x)}, but one is {high if smallest <= low else low}."
-        )
+        culprit = high if smallest <= low else low
+        raise ValueError(f"Scales must be positive and finite in {launch.arithmetic_type(x)}, but one is {culprit}.")
     return scale

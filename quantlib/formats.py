@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -16,18 +17,18 @@ if TYPE_CHECKING:
 TopExponent = Literal["unused", "ieee", "one_nan", "finite"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Format:
-    """In the binade [2^e, 2^(e+1)) the step is max(2^(e - mantissa_bits), min_step), doubled at each taper."""
+    """In the binade [2^e, 2^(e+1)) the step is max(2^(e - mantissa_bits), min_step), unless the format tapers."""
 
     name: str
     # The value of each code: a number, an infinity, NaN, or None where the code is unused.
-    code_values: tuple[float | None, ...] = field(repr=False, compare=False)
+    code_values: tuple[float | None, ...] = field(repr=False)
     mantissa_bits: int
     min_step: float
     is_integer: bool = False
-    # One mantissa bit is lost wherever |e| reaches each of these.
-    tapers: tuple[int, ...] = ()
+    # One mantissa bit is lost where |e| reaches this power of two, and another each time |e| doubles.
+    taper: int = 0
     ties_away: bool = False
     # Magnitudes below this become 0 before any rounding.
     flush_below: float = 0.0
@@ -36,6 +37,18 @@ class Format:
     # How many neighbours share a scale of their own, which is a power of two unless it has a format.
     block: int = 0
     block_scale_format: Format | None = None
+
+    def __hash__(self) -> int:
+        # Every call of a kernel looks its format up, and a string keeps its hash.
+        return hash(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Format) and self._definition == other._definition
+
+    @cached_property
+    def _definition(self) -> str:
+        """As text, in which NaN equals NaN."""
+        return repr([getattr(self, attribute.name) for attribute in fields(self)])
 
     @property
     def bits(self) -> int:
@@ -111,7 +124,7 @@ def _hifloat8() -> Format:
     positive = [math.inf if code == 0x6F else _hifloat8_magnitude(code) for code in range(128)]
     values = (*positive, math.nan, *(-value for value in positive[1:]))
     # 16 is where the 3-bit mantissas end.
-    return Format("hif8", values, 3, 2.0**-22, tapers=(4, 8, 16), ties_away=True, preferred_peak=16.0)
+    return Format("hif8", values, 3, 2.0**-22, taper=4, ties_away=True, preferred_peak=16.0)
 
 
 # name: (exponent bits, mantissa bits, use of the all-ones exponent)
@@ -126,18 +139,18 @@ _MINIFLOATS: dict[str, tuple[int, int, TopExponent]] = {
     "e1m2fn": (1, 2, "finite"),
     "e3m0fn": (3, 0, "finite"),
 }
-_OTHERS = {
+_OTHERS: dict[str, Callable[[], Format]] = {
     "int8": lambda: integer("int8", 8),
     "int6": lambda: integer("int6", 6),
     "int4": lambda: integer("int4", 4),
     "uint8": lambda: integer("uint8", 8, signed=False),
     "hif8": _hifloat8,
-    "mxfp8": lambda: replace(_named("e4m3fn"), name="mxfp8", block=32),
-    "mxfp6": lambda: replace(_named("e2m3fn"), name="mxfp6", block=32),
-    "mxfp4": lambda: replace(_named("e2m1fn"), name="mxfp4", block=32),
+    "mxfp8": lambda: replace(get_format("e4m3fn"), name="mxfp8", block=32),
+    "mxfp6": lambda: replace(get_format("e2m3fn"), name="mxfp6", block=32),
+    "mxfp4": lambda: replace(get_format("e2m1fn"), name="mxfp4", block=32),
     "mxint8": lambda: replace(integer("mxint8", 8, step=2.0**-6), block=32),
     "nvfp4": lambda: replace(
-        _named("e2m1fn"), name="nvfp4", block=16, block_scale_format=_named("e4m3fn"), preferred_peak=448.0 * 6
+        get_format("e2m1fn"), name="nvfp4", block=16, block_scale_format=get_format("e4m3fn"), preferred_peak=448.0 * 6
     ),
 }
 # With one exponent bit and its top value unused, only subnormals exist.

@@ -1,7 +1,8 @@
 """Run the rounding rule over a tensor: a Numba loop on the CPU, a compiled kernel on CUDA, plain torch elsewhere."""
 
-import math
+import ctypes
 import os
+import threading
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,10 +10,13 @@ from typing import Any
 import numba
 import numpy as np
 import torch
+from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from . import kernels
 from .formats import Format
+from .intrinsics import TASK_BYTES
 
 # Scalars whose types tell a compiled loop what an address holds.
 LIKE = {
@@ -21,33 +25,52 @@ LIKE = {
     torch.bfloat16: np.uint16(0),
     torch.uint8: np.uint8(0),
 }
+if not get_host_cpu_features().get("f16c", True):
+    del LIKE[torch.float16]  # LLVM would call a conversion routine that Numba does not link
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MIN_PARALLEL_SIZE = 1 << 15
 # From this size malloc maps fresh pages for every tensor, and faulting them in costs more than the arithmetic.
 _MIN_HUGE_PAGE_BYTES = 1 << 25
+_MIN_VECTOR_RUN = 1024
 _FIRST_PROCESS = os.getpid()
+_TaskMemory = ctypes.c_int64 * (TASK_BYTES // 8)
+_pool = threading.local()
+_held_by_address: list[np.ndarray] = []
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Tracers and tensor subclasses cannot see into a kernel, so they get torch's operators."""
+    return type(x) in _PLAIN_TYPES and not (
+        torch.compiler.is_compiling()
+        or torch._C._is_tracing()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+    )
 
 
 def runs_in_numba(x: Tensor) -> bool:
-    """Tracers and tensor subclasses cannot see into a loop over addresses, so they get torch's operators."""
-    is_plain = type(x) in _PLAIN_TYPES and x.is_cpu and x.dtype in LIKE
-    return is_plain and not torch.compiler.is_compiling() and torch._C._get_tracing_state() is None
-
-
-@cache
-def _start_thread_pool() -> None:
-    # Numba joins torch's OpenMP pool, and resets its size while doing so.
-    threads = torch.get_num_threads()
-    numba.get_num_threads()
-    torch.set_num_threads(threads)
+    return _is_plain(x) and x.is_cpu and x.dtype in LIKE
 
 
 def thread_count(size: int) -> int:
     """Follow torch's setting, except in a forked child, where OpenMP is unusable."""
     if size < _MIN_PARALLEL_SIZE or os.getpid() != _FIRST_PROCESS or (threads := torch.get_num_threads()) == 1:
         return 1
-    _start_thread_pool()
+    if getattr(_pool, "threads", None) != threads:
+        # Numba shares torch's OpenMP pool: it must ask for as many threads, and it resets the count when it starts.
+        numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+        torch.set_num_threads(threads)
+        _pool.threads = threads
     return threads
+
+
+def _run(loop: Callable[..., int], size: int, stop: int, *arguments: Any) -> int:
+    """Run a loop from 0 to `stop`, on as many threads as `size` elements deserve."""
+    if size < _MIN_PARALLEL_SIZE or (threads := thread_count(size)) == 1:
+        return loop(0, stop, *arguments)
+    scratch = _TaskMemory()
+    memory = ctypes.addressof(scratch)
+    return kernels.run_in_parallel(loop(memory, stop, *arguments), memory, threads, stop)
 
 
 def memory_order(x: Tensor) -> list[int]:
@@ -57,6 +80,8 @@ def memory_order(x: Tensor) -> list[int]:
 
 def dense(x: Tensor) -> Tensor:
     """x itself if it fills one stretch of memory in some axis order, otherwise a copy that does."""
+    if x.is_neg():
+        x = x.resolve_neg()
     return x if x.is_contiguous() or x.permute(memory_order(x)).is_contiguous() else x.contiguous()
 
 
@@ -73,37 +98,79 @@ def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _lay_out(x: Tensor, scale: Tensor) -> tuple[Tensor, int]:
-    """Scales in x's memory order, and how many consecutive elements share each."""
-    order = memory_order(x)
-    scale = scale.reshape((1,) * (x.ndim - scale.ndim) + scale.shape).permute(order)
-    shape = [x.shape[axis] for axis in order]
-    varying = [axis for axis, length in enumerate(scale.shape) if length > 1]
-    first, end = varying[0], varying[-1] + 1
-    scales = scale.reshape(scale.shape[first:end]).expand(shape[first:end]).contiguous()
-    run = math.prod(shape[end:])
-    if run == 1 and scales.numel() < 256:
-        scales = scales.flatten().repeat(64)  # long enough to fill the vector loop
-    return scales, run
+    """Scales in the order in which they repeat through x's memory, and how many consecutive elements share each."""
+    if scale.numel() == 1:
+        return scale.reshape(1), x.numel()
+    scale = dense(scale).expand(x.shape)
+    varying = [axis for axis in range(x.ndim) if scale.stride(axis) and x.shape[axis] > 1]
+    if not varying:
+        return scale.as_strided((1,), (1,)), x.numel()
+    run, slowest = min(map(x.stride, varying)), max(map(x.stride, varying))
+    spanned = [axis for axis in memory_order(x) if run <= x.stride(axis) <= slowest]
+    scales = scale.as_strided([x.shape[axis] for axis in spanned], [scale.stride(axis) for axis in spanned])
+    return scales.contiguous().view(-1), run
+
+
+@cache
+def _cpu_grid(format: Format, saturate: bool = True) -> tuple[int, kernels.Flags]:
+    """The address of the format's constants, and its flags."""
+    constants = kernels.grid_constants(format, np.float32, saturate=saturate)
+    _held_by_address.append(constants)
+    return constants.ctypes.data, kernels.grid_flags(format)
 
 
 def convert_on_cpu(
-    x: Tensor, dtype: torch.dtype, scale: float | Tensor, constants: np.ndarray, table: int = 0
-) -> tuple[Tensor, bool]:
-    """The converted tensor, and whether some element had no code or no value."""
-    x = dense(x.resolve_neg())
+    x: Tensor,
+    dtype: torch.dtype,
+    format: Format,
+    scale: float | Tensor,
+    codes: kernels.Coding | int | None = None,
+    saturate: bool = True,
+) -> tuple[Tensor, int]:
+    """The converted tensor, and whether `codes` lacked some element's code or value."""
+    x = dense(x)
     result, size = _allocate(x, dtype), x.numel()
+    work = (
+        size,
+        size,
+        x.data_ptr(),
+        LIKE[x.dtype],
+        result.data_ptr(),
+        LIKE[dtype],
+        *_cpu_grid(format, saturate),
+        codes,
+    )
+    if type(scale) is float or not isinstance(scale, Tensor) or scale.numel() == 1:
+        return result, _run(kernels.convert, *work, float(scale))
     if size == 0:
         return result, False
-    if isinstance(scale, float) or scale.numel() == 1:
-        layout = (float(scale), 0, 1, size)
+    scales, run = _lay_out(x, scale_for(scale, x))
+    if run < _MIN_VECTOR_RUN and run * len(scales) * 16 <= size:
+        # A scale per element, for a stretch that is small beside x, keeps the vector loop full.
+        repeats = -(-_MIN_VECTOR_RUN // (run * len(scales)))
+        scales, run = scales.view(1, -1, 1).expand(repeats, -1, run).contiguous(), 1
+    return result, _run(kernels.convert_channels, *work, scales.data_ptr(), scales.numel(), run)
+
+
+def finite_peak_on_cpu(x: Tensor) -> np.float32:
+    x = dense(x)
+    return np.int32(_run(kernels.finite_peak, x.numel(), x.numel(), x.data_ptr(), LIKE[x.dtype])).view(np.float32)
+
+
+def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: float) -> Tensor:
+    """Find each block's scale and round it, in one pass that keeps x's memory layout."""
+    x = dense(x)
+    result, size = _allocate(x, x.dtype), x.numel()
+    length = x.shape[axis] if x.ndim else 1
+    stride = x.stride(axis) if length > 1 else 1
+    scale_constants = format.block_scale_format and _cpu_grid(format.block_scale_format)[0]
+    work = (x.data_ptr(), result.data_ptr(), LIKE[x.dtype], *_cpu_grid(format), scale_constants, tensor_scale)
+    count = size // (length * stride) * -(-length // format.block)
+    if stride == 1:
+        _run(kernels.round_adjacent_blocks, size, count, *work, (True,) * format.block, length)
     else:
-        scales, run = _lay_out(x, scale)
-        layout = (1.0, scales.data_ptr(), scales.numel(), run)
-    threads = thread_count(size)
-    loop, start = (kernels.convert, 0) if threads == 1 else (kernels.convert_in_parallel, threads)
-    return result, loop(
-        x.data_ptr(), LIKE[x.dtype], result.data_ptr(), LIKE[dtype], start, size, *layout, constants, table
-    )
+        _run(kernels.round_strided_blocks, size, count, *work, format.block, length, stride)
+    return result
 
 
 def arithmetic_type(x: Tensor) -> torch.dtype:
@@ -113,7 +180,8 @@ def arithmetic_type(x: Tensor) -> torch.dtype:
 @cache
 def _constants_on(format: Format, dtype: torch.dtype, device: torch.device, saturate: bool) -> Tensor:
     constants = kernels.grid_constants(format, np.float64 if dtype == torch.float64 else np.float32, saturate=saturate)
-    with torch.inference_mode(False):
+    # What is cached must be a real tensor, whichever mode asked for it first.
+    with torch.inference_mode(False), _disable_current_modes():
         return torch.from_numpy(constants).to(device)
 
 
@@ -134,7 +202,7 @@ def scale_for(scale: float | Tensor, x: Tensor) -> Tensor:
     return torch.full((), scale, dtype=arithmetic_type(x), device=x.device)
 
 
-def round_scaled(x: Tensor, scale: Tensor, constants: Tensor, flags: tuple[bool, bool, bool]) -> Tensor:
+def round_scaled(x: Tensor, scale: Tensor, constants: Tensor, flags: kernels.Flags) -> Tensor:
     grid = kernels.unpack_grid(constants, flags)
     return (kernels.round_to_grid(x.to(scale.dtype) / scale, grid) * scale).to(x.dtype)
 
@@ -143,30 +211,24 @@ def round_scaled(x: Tensor, scale: Tensor, constants: Tensor, flags: tuple[bool,
 def _compiled() -> Callable[..., Tensor]:
     # By default Triton divides approximately and its library functions flush subnormals.
     exact: dict[str, Any] = {"eager_numerics.division_rounding": True, "eager_numerics.disable_ftz": True}
-    return torch.compile(round_scaled, dynamic=True, options=exact)
+    # Each dtype, set of flags and kind of scale compiles once; past the limit torch would quietly stop fusing.
+    return torch.compile(round_scaled, dynamic=True, options=exact, recompile_limit=256)  # type: ignore[call-overload]
 
 
 def round_fused(x: Tensor, format: Format, scale: Tensor) -> Tensor:
     """One kernel from torch.compile. Every input is viewed as 3-d, so that a few compilations serve all shapes."""
     x = dense(x.detach())
-    scales, run = _lay_out(x, scale) if scale.numel() > 1 else (scale, x.numel())
-    if x.numel() % (scales.numel() * run):
-        scales = scales[: scale.numel()]
+    scales, run = _lay_out(x, scale)
     flat = x.permute(memory_order(x)).reshape(-1, scales.numel(), run)
     result = _compiled()(flat, scales.reshape(-1, 1), constants_for(format, x), kernels.grid_flags(format))
     return result.as_strided(x.shape, x.stride())
 
 
-@cache
-def cpu_constants(format: Format, saturate: bool = True) -> np.ndarray:
-    return kernels.grid_constants(format, np.float32, saturate=saturate)
-
-
 def round_nearest(x: Tensor, format: Format, scale: float | Tensor) -> Tensor:
     """round(x / scale) * scale, with no checks and no host synchronisation."""
     if runs_in_numba(x):
-        return convert_on_cpu(x, x.dtype, scale, cpu_constants(format))[0]
-    if x.is_cuda and x.numel() > 1 and type(x) in _PLAIN_TYPES and not torch.compiler.is_compiling():
+        return convert_on_cpu(x, x.dtype, format, scale)[0]
+    if x.is_cuda and x.numel() > 1 and _is_plain(x):
         return round_fused(x, format, scale_for(scale, x))
     return round_scaled(x, scale_for(scale, x), constants_for(format, x), kernels.grid_flags(format))
 

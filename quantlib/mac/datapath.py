@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..codecs import _checked_scale, encode
+from ..codecs import checked_scale, encode
 from ..formats import Format
 from ..launch import thread_count
 from . import arithmetic
@@ -103,7 +103,7 @@ def _bias_bits(bias: float | Tensor, shape: tuple[int, ...], multiplier: Multipl
 
 
 def _fp32_scale(scale: float | Tensor | None, result: Tensor) -> Tensor:
-    return torch.as_tensor(_checked_scale(1.0 if scale is None else scale, result), dtype=torch.float32, device="cpu")
+    return torch.as_tensor(checked_scale(1.0 if scale is None else scale, result), dtype=torch.float32, device="cpu")
 
 
 def _convert(values: Tensor, format: Format) -> Tensor:
