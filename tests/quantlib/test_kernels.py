@@ -1,0 +1,183 @@
+"""The compiled kernels against the same rule run by torch's operators, over layouts, threads and devices."""
+
+import math
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch.utils.data import DataLoader
+
+import quantlib as ql
+from quantlib import codecs, launch
+
+FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
+# One format for each branch of the rule.
+KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
+
+
+@pytest.fixture
+def two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)) ** 3
+
+
+def by_operators(function, *args, **options):
+    with mock.patch.object(launch, "runs_in_numba", lambda x: False):
+        return function(*args, **options)
+
+
+def assert_same(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    actual, expected = (x.cpu().double().numpy() for x in (actual, expected))
+    is_nan = expected != expected
+    assert (actual != actual).tobytes() == is_nan.tobytes()
+    assert actual[~is_nan].tobytes() == expected[~is_nan].tobytes()
+
+
+def assert_paths_agree(x, name, scale):
+    y, codes = ql.fake_quantize(x, name, scale), ql.encode(x, name, scale)
+    assert_same(y, by_operators(ql.fake_quantize, x, name, scale))
+    assert_same(codes, by_operators(ql.encode, x, name, scale))
+    assert_same(ql.decode(codes, name, scale).to(x.dtype), y)
+
+
+@st.composite
+def views(draw, lengths):
+    """A tensor in any axis order, whole, sliced or expanded."""
+    shape = draw(st.lists(st.sampled_from(lengths), max_size=4).filter(lambda shape: math.prod(shape) < 20_000))
+    x = noise(*shape).permute(draw(st.permutations(range(len(shape)))))
+    kind = draw(st.sampled_from(["whole", "whole", "sliced", "expanded"])) if shape else "whole"
+    return {"whole": lambda: x, "sliced": lambda: x[..., 1::2], "expanded": lambda: x[:1].expand(x.shape)}[kind]()
+
+
+@seeded
+@given(views([7, 2, 3, 1, 40, 0]), st.sampled_from(["e4m3fn", "hif8"]), st.data())
+def test_any_layout_with_any_broadcast_scale(x, name, data):
+    shape = [data.draw(st.sampled_from([length, 1])) for length in x.shape][data.draw(st.integers(0, x.ndim)) :]
+    scale = noise(*shape[::-1]).abs().add(0.01).permute(list(range(len(shape)))[::-1])
+    assert_paths_agree(x, name, scale.expand(x.shape) if data.draw(st.booleans()) else scale)
+
+
+@seeded
+@given(views([33, 3, 1, 16, 70, 0]), st.sampled_from(["mxfp8", "nvfp4"]), st.sampled_from(FLOAT_TYPES), st.data())
+def test_blocks_along_any_axis_of_any_layout(x, name, dtype, data):
+    x, axis = x.to(dtype), data.draw(st.integers(-max(x.ndim, 1), max(x.ndim, 1) - 1))
+    assert_same(ql.fake_quantize(x, name, axis=axis), by_operators(ql.fake_quantize, x, name, axis=axis))
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_threads_split_the_work_anywhere(layout, two_threads):
+    x = noise(3, 41, 47, 45).contiguous(memory_format=layout)
+    for shape in ((), (41, 1, 1), (3, 1, 1, 1), (45,)):
+        assert_paths_agree(x, "hif8", noise(*shape).abs() + 0.01)
+    for name, axis in (("mxfp4", 1), ("nvfp4", 1), ("nvfp4", -1), ("mxfp4", 0)):
+        y = ql.fake_quantize(x, name, axis=axis)
+        assert_same(y, by_operators(ql.fake_quantize, x, name, axis=axis))
+        assert y.stride() == x.stride()
+    assert torch.get_num_threads() == 2
+    for position in (0, -1):
+        with pytest.raises(ValueError, match="NaN"):
+            ql.encode(x.flatten().index_fill(0, torch.tensor(position), math.nan), "e4m3")
+
+
+def test_a_large_result_is_an_ordinary_tensor():
+    tile = noise(1, 8, 32, 32)
+    x = tile.repeat(1025, 1, 1, 1).contiguous(memory_format=torch.channels_last)
+    y = ql.fake_quantize(x, "e4m3")
+    assert y.stride() == x.stride()
+    assert torch.equal(y.add_(1), ql.fake_quantize(tile, "e4m3").add(1).expand_as(y))
+
+
+def test_lazily_negated_views():
+    x = torch.complex(noise(1), noise(1)).conj().imag
+    assert x.is_neg()
+    for name in ("e4m3", "mxfp8"):
+        assert_same(ql.fake_quantize(x, name), ql.fake_quantize(x.resolve_neg(), name))
+
+
+def quantize_batch(batch):
+    return ql.fake_quantize(torch.stack(batch), "e4m3")
+
+
+@pytest.mark.filterwarnings("ignore:.*(fork|worker processes)")
+def test_data_loader_workers_fork_after_the_threads_have_run(two_threads):
+    x = noise(4, 1 << 16)
+    expected = ql.fake_quantize(x, "e4m3")
+    loader = DataLoader(x, 2, num_workers=2, collate_fn=quantize_batch, multiprocessing_context="fork", timeout=60)
+    assert torch.equal(torch.cat(list(loader)), expected)
+
+
+class Rounding(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.format = ql.get_format(name)
+
+    def forward(self, x):
+        return codecs.simulate(x, self.format, None if self.format.block else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("name", "transform"),
+    [
+        ("e2m4", lambda model, x: torch.export.export(model, (x,)).module()),
+        ("nvfp4", lambda model, x: torch.compile(model, backend="eager", fullgraph=True)),
+        ("hif8", lambda model, x: torch.vmap(model)),
+    ],
+    ids=["export", "compile", "vmap"],
+)
+def test_tracers_see_the_rounding_and_leave_nothing_behind(name, transform):
+    launch._constants_on.cache_clear()
+    model, x = Rounding(name), noise(3, 40)
+    traced = transform(model, torch.zeros_like(x))
+    assert_same(traced(x), model(x))
+    assert_same(by_operators(model, x), model(x))
+
+
+def fused_cases(dtype):
+    halves = torch.arange(1 << 16).to(torch.uint16).view(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype)
+    image, channels = noise(2, 6, 5, 7).to(dtype), noise(6, 1, 1).abs() + 0.01
+    yield from ((halves, torch.tensor(scale)) for scale in (1.0, 0.1, 1e-41))
+    yield from ((x, channels) for x in (image, image.contiguous(memory_format=torch.channels_last), image[..., ::2]))
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_gpu_kernel_is_given_the_right_views(name, monkeypatch):
+    monkeypatch.setattr(launch, "_compiled", lambda: launch.round_scaled)
+    for x, scale in fused_cases(torch.float32):
+        assert_same(launch.round_fused(x, ql.get_format(name), scale), ql.fake_quantize(x, name, scale))
+
+
+@needs_gpu
+@pytest.mark.parametrize("dtype", [*FLOAT_TYPES, torch.float64])
+@pytest.mark.parametrize("name", KINDS)
+def test_cuda_matches_the_cpu(name, dtype):
+    for x, scale in fused_cases(torch.float32 if dtype == torch.float64 else dtype):
+        x, scale = x.to(dtype), scale.item() if scale.ndim == 0 else scale
+        assert_same(ql.fake_quantize(x.cuda(), name, scale), ql.fake_quantize(x, name, scale))
+        codes = ql.encode(x.nan_to_num(), name, scale)
+        assert_same(ql.encode(x.nan_to_num().cuda(), name, scale), codes)
+        assert_same(ql.decode(codes.cuda(), name, scale), ql.decode(codes, name, scale))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["e4m3", "mxfp8", "nvfp4"])
+def test_cuda_never_waits_for_the_host(name):
+    model, x = Rounding(name), noise(8, 70)
+    on_gpu = x.cuda()
+    model(on_gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y = model(on_gpu)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(y, model(x))
