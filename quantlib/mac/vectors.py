@@ -103,9 +103,10 @@ def write_vectors(
     a_codes, b_codes, biases, accumulators = (x[kept] for x in (a_codes, b_codes, biases, accumulators))
     names = [case.name for case, keep in zip(cases, kept, strict=True) if keep]
     outputs = dot(a_codes, b_codes, a, b, unit=unit, bias=biases, a_scale=scale, out_format=out)
+    scale_bits = np.float32(scale).view(np.uint32)
     header = (
         f"// {len(names)} vectors of length {length}: {a.name} * {b.name} on {multiplier.name}, {unit}\n"
-        f"// output: {out.name if out else 'fp32'}, after a scale of FP32 bits {np.float32(scale).view(np.uint32):08x}\n"
+        f"// output: {out.name if out else 'fp32'}, after a scale of FP32 bits {scale_bits:08x}\n"
     )
     files = {"a": (a_codes, a.bits), "b": (b_codes, b.bits), "bias": (biases, 32), "accumulator": (accumulators, 32)}
     Path(folder).mkdir(parents=True, exist_ok=True)
