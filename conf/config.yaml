@@ -34,12 +34,37 @@ data:
   text: null                          # the one or two columns of text in your own file
   label: null                         # its column of labels
 
+# Changes to the recipe, or to each of a table's; null keeps its own. See docs/recipes.md.
+format:
+  name: ???
+  candidates: null
+  weight_candidates: null
+  same_family: null
+  selector: null
+  loss: null
+  search: null
+  input_scale: null
+  weight_scale: null
+  percentile: null
+  per_channel: null
+  per_token: null
+  smoothing: null
+  compensation: null
+  bias_correction: null
+  rounding: null
+  scope: null
+  include: null
+  exclude: null
+  overrides: null
+
 weights: ${oc.env:QUANTLIB_WEIGHTS,null}  # published checkpoint files fetched by hand; null is weights/ beside data.root
 output: outputs
+export: null      # also save the quantized model: safetensors, onnx, or a list of both
+row: null         # compute only this row of a table, counted from 0
 seed: 0
 device: auto      # CUDA if there is one
 dtype: float32    # or float16, bfloat16
-workers: null     # processes that decode images; null leaves three cores in four to the model
+workers: null     # processes that decode images; null suits the device
 search: sampled   # or exhaustive: score candidates on all the calibration data
 
 calibration:
@@ -53,7 +78,7 @@ eval:
   memory_gb: 8      # for the quantized models that run side by side
 
 glue:
-  task: mrpc
+  task: ${oc.select:model.glue_task,mrpc}
   length: 128
 
 lm:
@@ -69,11 +94,14 @@ finetune:
   bfloat16: false  # mixed precision; the saved weights are float32 either way
 
 hydra:
+  help:
+    app_name: quantlib-run
+    header: Quantize a model to 8-bit formats, and measure what that costs. For example, model=bert format=all_mixed
   output_subdir: null
   run:
     dir: .
   sweep:
     dir: ${output}/sweeps/${now:%Y-%m-%d_%H-%M-%S-%f}
-    subdir: .
+    subdir: ${hydra.job.num}
   job:
     chdir: false

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from .codecs import decode as decode
     from .codecs import encode as encode
     from .codecs import fake_quantize as fake_quantize
+    from .diagnostics import layer_errors as layer_errors
     from .formats import Format as Format
     from .formats import get_format as get_format
     from .plan import Plan as Plan
@@ -21,7 +22,6 @@ if TYPE_CHECKING:
     from .rewrite import apply as apply
     from .rewrite import plan_of as plan_of
     from .rewrite import quantize as quantize
-    from .selection import layer_errors as layer_errors
     from .selection import select as select
 
 _HOMES = {
@@ -38,7 +38,7 @@ _HOMES = {
     "apply": "rewrite",
     "plan_of": "rewrite",
     "quantize": "rewrite",
-    "layer_errors": "selection",
+    "layer_errors": "diagnostics",
     "select": "selection",
 }
 __all__ = [*_HOMES, "mac"]

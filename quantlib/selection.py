@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +14,10 @@ from .calibration import Calibration, Observation
 from .errors import unknown
 from .formats import Format, get_format
 from .observers import Distribution, Rows
-from .operations import WEIGHTLESS_KINDS, by_group
+from .operations import WEIGHTLESS_KINDS
 from .plan import Place, Plan, Site
 from .recipes import Recipe, get_recipe, matches
-from .rounding import effective_matrix, round_input, smoothed
+from .rounding import smoothed
 from .scales import Operand, candidates
 from .selectors import SELECTORS, tensor_error
 from .watching import Sighting, Watcher
@@ -191,23 +190,3 @@ def select(
         calibration.samples,
         calibration.total_macs,
     )
-
-
-@torch.no_grad()
-def layer_errors(calibration: Calibration, plan: Plan) -> dict[str, float]:
-    """Each layer's squared output error on the sampled rows, over its output's mean square, both without the bias."""
-    errors = {}
-    for site in plan.sites:
-        if (seen := calibration.sites.get(site.layer)) and seen.rows:
-            x, matrix, shares = seen.rows.values.float(), seen.matrix(), seen.rows.shares
-            rounded = round_input(
-                x, site.input, -1, None if site.smoothing is None else site.smoothing.to(x.device), site.seed
-            )
-            reference = by_group(x, site.groups) @ matrix.mT
-            difference = (by_group(rounded, site.groups) @ effective_matrix(site, matrix).mT).sub_(reference)
-            if site.bias_shift is not None:
-                difference += site.bias_shift.to(x.device).view(site.groups, 1, -1)
-            norms = partial(torch.linalg.vector_norm, dim=(0, 2))
-            noise, signal = (float(shares.double() @ norms(y).double().square()) for y in (difference, reference))
-            errors[site.layer] = noise / signal if signal else 0.0
-    return errors

@@ -8,6 +8,7 @@ from pathlib import Path
 import xxhash
 from omegaconf import DictConfig
 
+from quantlib.errors import unknown
 from quantlib.files import atomic
 
 from .cache import cache_folder, finetuned_folder
@@ -33,8 +34,10 @@ def resolve(cfg: DictConfig, is_sample: bool) -> Checkpoint:
         path = Path(model.checkpoint).expanduser()
         if not path.exists():
             raise ValueError(f"model.checkpoint: no file or folder at {path}.")
-        if path.is_file() and model.library in ("timm", "transformers") and str(model.name).count("/"):
-            base = _named(model.name, model.revision, weights=False)
+        # timm knows its own architectures by name.
+        is_built_in = model.library == "timm" and str(model.name).rpartition("/")[0] in ("", "timm")
+        if path.is_file() and model.library in ("timm", "transformers") and not is_built_in:
+            base = _named(str(model.name), model.revision, weights=False)
             own = _local(path)
             return Checkpoint(own.name, f"{own.revision}+{base.revision}", path, base.path)
         return _local(path)
@@ -45,7 +48,19 @@ def resolve(cfg: DictConfig, is_sample: bool) -> Checkpoint:
     if model.library in ("custom", "openmmlab"):
         raise ValueError("This model needs its weights: set model.checkpoint=PATH.")
     name = str(model.name)
-    return _named(f"timm/{name}" if model.library == "timm" and "/" not in name else name, model.revision)
+    if model.library == "timm" and "/" not in name and not Path(name).is_dir():
+        name = f"timm/{name if '.' in name else _with_default_tag(name)}"
+    return _named(name, model.revision)
+
+
+def _with_default_tag(architecture: str) -> str:
+    import timm
+
+    if architecture not in (known := timm.list_models()):
+        raise unknown("timm model", architecture, known)
+    if not timm.is_model_pretrained(architecture):
+        raise ValueError(f"timm has no weights for {architecture}: set model.checkpoint=PATH.")
+    return f"{architecture}.{timm.get_pretrained_cfg(architecture).tag}"
 
 
 def _local(path: Path, name: str | None = None) -> Checkpoint:

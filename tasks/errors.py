@@ -7,3 +7,7 @@ class Unavailable(ValueError):
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+def missing_extra(feature: str, extra: str) -> Unavailable:
+    return Unavailable(f"{feature} needs an extra: pip install 'quantlib-fp8[{extra}]'")

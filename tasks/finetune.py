@@ -4,11 +4,13 @@ import json
 import shutil
 from typing import Any
 
-import hydra
 import xxhash
 from omegaconf import DictConfig
 
+from quantlib.recipes import several
+
 from .cache import finetuned_folder
+from .cli import launch
 from .data import glue
 from .data.splits import Sample, draw
 
@@ -28,7 +30,10 @@ def finetune(name: str, cfg: DictConfig) -> None:
     work = folder.with_name(f"{name}.{xxhash.xxh3_64_hexdigest(description.encode())}.training")
     trainer = _trainer(glue.TASKS[name], samples, cfg, str(work))
     # The Trainer writes its state last, so a checkpoint that has one is whole.
-    whole = sorted((state.parent for state in work.glob("checkpoint-*/trainer_state.json")), key=lambda path: int(path.name.split("-")[1]))
+    whole = sorted(
+        (state.parent for state in work.glob("checkpoint-*/trainer_state.json")),
+        key=lambda path: int(path.name.split("-")[1]),
+    )
     trainer.train(resume_from_checkpoint=str(whole[-1]) if whole else None)
     trainer.model.save_pretrained(work / "final")
     trainer.processing_class.save_pretrained(work / "final")
@@ -51,7 +56,10 @@ def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: 
     model = transformers.AutoModelForSequenceClassification.from_pretrained(
         options.base, id2label=names, label2id={name: index for index, name in names.items()}
     )
-    rows = [{**tokenizer(*sample.input, truncation=True, max_length=cfg.glue.length), "label": sample.label} for sample in samples]
+    rows = [
+        {**tokenizer(*sample.input, truncation=True, max_length=cfg.glue.length), "label": sample.label}
+        for sample in samples
+    ]
     arguments = transformers.TrainingArguments(
         work,
         num_train_epochs=options.epochs,
@@ -70,15 +78,10 @@ def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: 
     return transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
 
 
-@hydra.main("pkg://quantlib_conf", "config", version_base="1.3")
-def main(cfg: DictConfig) -> None:
-    names = [cfg.finetune.tasks] if isinstance(cfg.finetune.tasks, str) else cfg.finetune.tasks
-    try:
-        for name in [glue.task_name(name) for name in names]:
-            finetune(name, cfg)
-    except ValueError as error:
-        raise SystemExit(f"error: {error}") from error
+def finetune_all(cfg: DictConfig) -> None:
+    for name in [glue.task_name(name) for name in several(cfg.finetune.tasks)]:
+        finetune(name, cfg)
 
 
 if __name__ == "__main__":
-    main()
+    launch(finetune_all)

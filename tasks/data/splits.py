@@ -11,7 +11,7 @@ from omegaconf import DictConfig
 from ..errors import Unavailable, first_line
 
 T = TypeVar("T")
-IMAGE_SUFFIXES = {".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm"}
+IMAGE_SUFFIXES = {".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".jfif", ".avif", ".heic"}
 
 
 @dataclass(frozen=True)
@@ -77,6 +77,25 @@ def list_images(folder: Path) -> list[Path]:
         elif path.is_dir():
             found += list_images(path)
     return found
+
+
+def images_in(folder: Path) -> list[Path]:
+    if not (images := list_images(folder)):
+        raise ValueError(f"{folder} has no images.")
+    return images
+
+
+def labelled_images(folder: Path) -> tuple[list[Sample], tuple[str, ...]]:
+    """Each image with its class folder's number, and the folders' names. A flat folder gives no labels."""
+    images = images_in(folder)
+    loose = [path for path in images if path.parent == folder]
+    if len(loose) == len(images):
+        return [*map(Sample, images)], ()
+    if loose:
+        raise ValueError(f"{loose[0]} is in no class folder, unlike other images there. Move it into one, or away.")
+    names = [path.parts[len(folder.parts)] for path in images]
+    numbers = {name: number for number, name in enumerate(sorted(set(names)))}
+    return [Sample(path, numbers[name]) for path, name in zip(images, names, strict=True)], tuple(numbers)
 
 
 def from_hub(name: str, *args: Any, **options: Any) -> Any:

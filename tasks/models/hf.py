@@ -28,3 +28,15 @@ def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> nn.Module:
 def files(checkpoint: Checkpoint) -> str:
     """The folder with the configuration, the tokenizer and the image processor."""
     return str(checkpoint.base or checkpoint.path)
+
+
+def class_names(model: Any) -> list[str]:
+    return [name for _, name in sorted(model.config.id2label.items())]
+
+
+def tokenizer(checkpoint: Checkpoint) -> Any:
+    found = transformers.AutoTokenizer.from_pretrained(files(checkpoint))
+    # With no vocabulary file, transformers builds one that reads every word as unknown.
+    if len(found) <= len(set(found.all_special_tokens)) + 1:
+        raise ValueError(f"{checkpoint.name} has no tokenizer files. Save the tokenizer beside the model.")
+    return found

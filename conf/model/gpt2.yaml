@@ -1,0 +1,4 @@
+label: gpt2
+task: perplexity
+library: transformers
+name: openai-community/gpt2

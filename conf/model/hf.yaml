@@ -1,0 +1,2 @@
+# Any transformers checkpoint: model.name= a hub id or a folder. Its head decides the task.
+library: transformers

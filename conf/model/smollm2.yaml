@@ -1,0 +1,4 @@
+label: smollm2
+task: perplexity
+library: transformers
+name: HuggingFaceTB/SmolLM2-135M

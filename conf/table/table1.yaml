@@ -1,0 +1,4 @@
+name: table1
+title: The 8-bit formats
+models: []
+columns: {}

@@ -1,0 +1,51 @@
+"""The command line."""
+
+import os
+import sys
+from collections.abc import Callable
+
+import hydra
+from hydra.errors import HydraException
+from omegaconf import DictConfig
+from omegaconf.errors import OmegaConfBaseException
+
+from quantlib_conf.format import register
+
+from .errors import first_line
+from .settings import checked_arguments
+
+
+def job(cfg: DictConfig) -> None:
+    """One model and format, a whole table, or one row of a table."""
+    # Hugging Face's libraries read these when they are imported, so a cluster's worker sets them too.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    # Without huge pages, faulting in each fresh activation costs more than quantizing it.
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    from . import commands
+
+    commands.table(cfg) if cfg.get("table") else commands.single(cfg)
+
+
+def launch(function: Callable[[DictConfig], None]) -> None:
+    """Run `function` under Hydra. What a user can put right takes one line; anything else keeps its traceback."""
+    wants_traceback = os.environ.get("HYDRA_FULL_ERROR") == "1"
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # so that errors reach the handler below
+    try:
+        register()
+        sys.argv[1:] = checked_arguments(sys.argv[1:])
+        if {"-m", "--multirun"} & set(sys.argv) and any(argument.startswith("table=") for argument in sys.argv):
+            from .sweeps import spread_table
+
+            spread_table(hydra.main("pkg://quantlib_conf", "config", version_base="1.3")(function))
+        else:
+            hydra.main("pkg://quantlib_conf", "config", version_base="1.3")(function)()
+    except (ValueError, OSError, HydraException, OmegaConfBaseException) as error:
+        if wants_traceback:
+            raise
+        sys.exit(f"error: {first_line(error)}")
+    except KeyboardInterrupt:
+        sys.exit("Interrupted. Run the same command to resume.")
+
+
+def main() -> None:
+    launch(job)

@@ -1,0 +1,40 @@
+"""The embedded sample: photos that our dependencies ship, and sentences written for this project. It has no labels."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from omegaconf import DictConfig
+
+from .splits import Sample, Splits
+
+_CALIBRATION_PHOTOS = ("china.jpg", "motorcycle_left.png", "rocket.jpg", "coins.png", "grass.png", "ihc.png")
+_EVALUATION_PHOTOS = (
+    "astronaut.png",
+    "coffee.png",
+    "chelsea.png",
+    "flower.jpg",
+    "camera.png",
+    "clock_motion.png",
+    "brick.png",
+    "retina.jpg",
+)
+_DENSE_PHOTOS = 2  # for each split, since detectors and segmenters take seconds a photo on a CPU
+
+
+def _photo(name: str) -> Sample:
+    package, folder = ("sklearn", "datasets/images") if name in ("china.jpg", "flower.jpg") else ("skimage", "data")
+    spec = find_spec(package)
+    assert spec and spec.origin
+    return Sample(Path(spec.origin).parent / folder / name)
+
+
+def read(cfg: DictConfig, task: str) -> Splits:
+    sentences = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
+    if task == "perplexity":
+        return Splits("sample", [Sample(" ".join(sentences[::2]))], [Sample(" ".join(sentences[1::2]))])
+    if task == "text":
+        calibration, evaluation = ([Sample((sentence,)) for sentence in sentences[half::2]] for half in (0, 1))
+    else:
+        count = None if task == "classification" else _DENSE_PHOTOS
+        calibration, evaluation = ([*map(_photo, names[:count])] for names in (_CALIBRATION_PHOTOS, _EVALUATION_PHOTOS))
+    return Splits("sample", calibration[: cfg.calibration.samples], evaluation[: cfg.eval.limit])

@@ -1,0 +1,169 @@
+"""Compute results: plan each recipe, then run the float and the quantized models in lock-step."""
+
+import gc
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+from tqdm import tqdm
+
+import quantlib as ql
+from quantlib.recipes import Recipe
+
+from .experiment import Experiment, head_of, source_digest, versions
+from .layers import describe_layers
+from .store import Store
+from .task import Scores, Task
+
+_TASK_CLASSES = {
+    "classification": "classification.Classification",
+    "detection": "detection.Detection",
+    "segmentation": "segmentation.Segmentation",
+    "text": "text.TextClassification",
+    "masked": "language.MaskedTokens",
+    "perplexity": "language.Perplexity",
+}
+_PAIRED_METRICS = 3  # whose resampled scores are kept, so that any two results can be compared
+
+
+def build_task(experiment: Experiment) -> Task:
+    cfg, kind = experiment.cfg, experiment.task
+    if kind == "text" and head_of(experiment.checkpoint).endswith("MaskedLM") and not experiment.splits.is_labelled:
+        kind = "masked"
+    device = torch.device(("cuda" if torch.cuda.is_available() else "cpu") if cfg.device == "auto" else cfg.device)
+    if device.type != "cpu" and (device.index or 0) >= torch.get_device_module(device).device_count():
+        raise ValueError(f"device={cfg.device}: this machine has no such device.")
+    # TF32 would round the FP32 reference to 10 mantissa bits.
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    module, name = _TASK_CLASSES[kind].split(".")
+    return getattr(import_module(f".{module}", __package__), name)(
+        cfg, experiment.checkpoint, experiment.splits, device
+    )
+
+
+@dataclass
+class CalibrationBatches:
+    """Can be read more than once, as the exhaustive search does."""
+
+    task: Task
+    one_at_a_time: bool = False
+
+    def __iter__(self) -> Iterator[Any]:
+        samples = self.task.splits.calibration
+        groups = [[index] for index in range(len(samples))] if self.one_at_a_time else self.task.groups(samples)
+        return iter(_progress(self.task.batches(samples, groups), self.task, "calibrating", len(groups)))
+
+
+def _progress(items: Any, task: Task, doing: str, total: int | None = None) -> Any:
+    return tqdm(items, f"{task.cfg.model.label}: {doing}", total, leave=False, disable=None)
+
+
+def _needs(recipe: Recipe) -> tuple[tuple[str, ...], bool]:
+    """Recipes that agree in this share a calibration. A moving average needs many small batches."""
+    return recipe.scope, any(variant.input_scale == "moving_average" for variant in recipe.variants())
+
+
+def calibrate(task: Task, scope: tuple[str, ...] = (), one_at_a_time: bool = False) -> ql.Calibration:
+    batches, cfg = CalibrationBatches(task, one_at_a_time), task.cfg
+    return ql.calibrate(
+        task.model, batches, forward=task.calibrate_on, rows=cfg.calibration.rows, seed=cfg.seed, scope=scope
+    )
+
+
+def _plans(task: Task, recipes: list[Recipe]) -> Iterator[tuple[Recipe, ql.Plan, dict[str, Any]]]:
+    for needs in dict.fromkeys(map(_needs, recipes)):
+        calibration = calibrate(task, *needs)
+        for recipe in _progress([recipe for recipe in recipes if _needs(recipe) == needs], task, "choosing formats"):
+            start = time.perf_counter()
+            plan = ql.select(calibration, recipe, batches=CalibrationBatches(task))
+            details = {"select_seconds": time.perf_counter() - start, "mac_share": plan.mac_share}
+            yield recipe, plan, details | {"skipped": plan.skipped, "layers": describe_layers(calibration, plan)}
+        del calibration
+        gc.collect()
+
+
+@torch.no_grad()
+def _outcomes(task: Task, models: list[nn.Module]) -> list[list[Any]]:
+    """Each sample's outcome under the float model, and then under each of `models`."""
+    samples = task.splits.evaluation
+    groups = task.groups(samples)
+    outcomes: list[list[Any]] = [[None] * len(samples) for _ in range(1 + len(models))]
+    for group, batch in _progress(
+        zip(groups, task.batches(samples, groups), strict=True), task, "evaluating", len(groups)
+    ):
+        reference, members = task.predict(task.model, batch), [samples[index] for index in group]
+        for own, model in zip(outcomes, [None, *models], strict=True):
+            output = reference if model is None else task.predict(model, batch)
+            for index, outcome in zip(group, task.outcomes(members, batch, output, reference), strict=True):
+                own[index] = outcome
+    return outcomes
+
+
+def bootstrap_counts(samples: int, resamples: int) -> np.ndarray:
+    """The plain set, then each resample. They depend on nothing else, so that all results on one set pair up."""
+    random = np.random.default_rng(0)
+    counts = np.ones((1 + resamples, samples), np.int32)
+    for row in counts[1:]:
+        row[:] = np.bincount(random.integers(samples, size=samples), minlength=samples)
+    return counts
+
+
+def summarise(scores: Scores, reference: Scores) -> dict[str, dict[str, float]]:
+    summary = {}
+    for metric, values in scores.items():
+        if not np.isfinite(values).all():
+            raise ValueError(f"The {metric} is not a number: the model's output holds NaN or Inf. Try dtype=float32.")
+        differences = values - reference[metric]
+        low, high = np.percentile(differences[1:], [2.5, 97.5])
+        summary[metric] = {"value": values[0], "delta": differences[0], "delta_low": low, "delta_high": high}
+    return summary
+
+
+def evaluate(experiment: Experiment, recipes: list[Recipe], store: Store) -> None:
+    task, cfg = build_task(experiment), experiment.cfg
+    splits = task.splits
+    counts = bootstrap_counts(len(splits.evaluation), cfg.eval.resamples)
+
+    def put(recipe: Recipe, scores: Scores, reference: Scores, details: dict[str, Any]) -> None:
+        record = {
+            "experiment": experiment.key(recipe),
+            "model": cfg.model.label,
+            "task": splits.name if splits.name.startswith("glue/") else experiment.task,
+            "format": recipe.name,
+            "data": splits.name,
+            "is_labelled": splits.is_labelled,
+            "n_eval": len(splits.evaluation),
+            "n_calibration": len(splits.calibration) if recipe.candidates else 0,
+            "seed": cfg.seed,
+            "checkpoint": experiment.checkpoint.name,
+            "revision": experiment.checkpoint.revision,
+            "device": torch.cuda.get_device_name(task.device) if task.device.type == "cuda" else task.device.type,
+            "dtype": cfg.dtype,
+            "recipe": recipe.describe(),
+            "protocol": task.protocol | {"rows": cfg.calibration.rows, "batch_size": task.batch_size},
+            "versions": versions(cfg.model.library) | {"source": source_digest()},
+            "scores": summarise(scores, reference),
+            "resampled": {metric: scores[metric][1:].round(4).tolist() for metric in list(scores)[:_PAIRED_METRICS]},
+        }
+        store.put(experiment.name(recipe), record | details)
+
+    planned = list(_plans(task, [recipe for recipe in recipes if recipe.candidates]))
+    for recipe, plan, _ in planned:
+        plan.save(store.plan_path(experiment.name(recipe)))
+    model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())
+    at_once = max(int(cfg.eval.memory_gb * 2**30 / model_bytes), 1)
+    for start in range(0, max(len(planned), 1), at_once):
+        group = planned[start : start + at_once]
+        outcomes = _outcomes(task, [ql.apply(task.model, plan) for _, plan, _ in group])
+        reference = task.score(outcomes[0], counts)
+        for recipe in recipes if start == 0 else []:
+            if not recipe.candidates:
+                put(recipe, reference, reference, {})
+        for (recipe, _, details), own in zip(group, outcomes[1:], strict=True):
+            put(recipe, task.score(own, counts), reference, details)
+        gc.collect()  # a quantized model refers to itself, so only this frees its weights

@@ -1,0 +1,133 @@
+"""One model on one data set: what identifies its results, found without importing torch."""
+
+import json
+import sys
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from omegaconf import DictConfig
+
+import quantlib
+from quantlib.recipes import Recipe, get_recipe
+
+from . import checkpoints, data
+from .checkpoints import Checkpoint
+from .data.splits import Splits, stamp
+from .settings import plain
+from .store import Result, Store, slug
+
+_PACKAGES = ("quantlib-fp8", "torch", "torchvision", "numba", "numpy", "pillow", "timm", "transformers", "pycocotools")
+_OPENMMLAB_PACKAGES = ("mmdet", "mmsegmentation", "mmengine", "mmcv", "mmcv-lite")
+# By the end of a transformers checkpoint's class name.
+_TASK_OF_HEAD = {
+    "ImageClassification": "classification",
+    "ImageClassificationWithTeacher": "classification",
+    "ObjectDetection": "detection",
+    "SemanticSegmentation": "segmentation",
+    "SequenceClassification": "text",
+    "MaskedLM": "text",
+    "CausalLM": "perplexity",
+    "LMHeadModel": "perplexity",
+}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    cfg: DictConfig
+    task: str
+    splits: Splits
+    checkpoint: Checkpoint
+    identity: str  # a digest of the settings, the checkpoint and the samples
+
+    @classmethod
+    def of(cls, cfg: DictConfig) -> "Experiment":
+        task = cfg.model.task or _task_of(checkpoints.resolve(cfg, is_sample=True))
+        splits = data.read(cfg, task)
+        checkpoint = checkpoints.resolve(cfg, splits.name == "sample")
+        settings = {key: plain(cfg[key]) for key in ("model", "seed", "device", "dtype", "calibration")}
+        settings["model"] = {key: value for key, value in settings["model"].items() if key != "checkpoint"}
+        settings["eval"] = {key: value for key, value in cfg.eval.items() if key != "memory_gb"}
+        settings["task"] = [
+            task,
+            cfg.glue.length if task == "text" else cfg.lm.window if task == "perplexity" else None,
+        ]
+        samples = [[(s.input, s.label, s.part) for s in split] for split in (splits.calibration, splits.evaluation)]
+        sources = [checkpoint.revision, _own_code(cfg.model.get("_target_")), splits.name, splits.class_names, samples]
+        return cls(cfg, task, splits, checkpoint, _digest(settings, sources))
+
+    def key(self, recipe: Recipe) -> str:
+        return _digest(self.identity, recipe.describe())
+
+    def name(self, recipe: Recipe) -> str:
+        """The result's name in the store."""
+        digest = _digest(self.key(recipe), source_digest(), versions(self.cfg.model.library))
+        return slug(self.cfg.model.label, self.splits.name, recipe.name, digest)
+
+    def results(self, recipes: list[Recipe], store: Store, compute: bool = True) -> list[Result | None]:
+        """From the store, after computing those that it lacks. FP32 is always stored too."""
+        wanted = {self.name(recipe): recipe for recipe in (get_recipe("fp32"), *recipes)}
+        if compute and (missing := [recipe for name, recipe in wanted.items() if not store.path(name).exists()]):
+            from .evaluation import evaluate
+
+            evaluate(self, missing, store)
+        return [store.get(self.name(recipe)) for recipe in recipes]
+
+
+def _digest(*parts: Any) -> str:
+    def fallback(value: Any) -> Any:
+        return stamp(value) if isinstance(value, Path) else repr(value)
+
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, default=fallback).encode())
+
+
+@cache
+def source_digest() -> str:
+    """Of the code that computes results. The code that only shows them is left out."""
+    roots = Path(quantlib.__file__).parent, Path(__file__).parent
+    files = [
+        path for root in roots for path in sorted(root.rglob("*.py")) if path.parent.name not in ("reports", "mac")
+    ]
+    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
+
+
+def _own_code(target: str | None) -> list[str]:
+    """A digest of the user's module or package that defines a custom model."""
+    if not target or target.startswith("quantlib_tasks."):
+        return []
+    if "" not in sys.path:
+        sys.path.append("")  # so that a model in the current folder can be named
+    if (spec := find_spec(top := target.partition(".")[0])) is None:
+        raise ValueError(f"model._target_: there is no module named {top!r} here or among the installed ones.")
+    folders = spec.submodule_search_locations or []
+    files = [path for folder in folders for path in sorted(Path(folder).rglob("*.py"))] or [Path(str(spec.origin))]
+    return [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in files if path.is_file()]
+
+
+@cache
+def versions(library: str) -> dict[str, str]:
+    found = {}
+    for package in _PACKAGES + (_OPENMMLAB_PACKAGES if library == "openmmlab" else ()):
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def head_of(checkpoint: Checkpoint) -> str:
+    """The class that a transformers checkpoint was saved from."""
+    if not (path := (checkpoint.base or checkpoint.path) / "config.json").is_file():
+        raise ValueError(f"{checkpoint.name} has no config.json, so it is not a transformers checkpoint.")
+    return (json.loads(path.read_text(encoding="utf-8")).get("architectures") or [""])[0]
+
+
+def _task_of(checkpoint: Checkpoint) -> str:
+    head = head_of(checkpoint)
+    for ending, task in _TASK_OF_HEAD.items():
+        if head.endswith(ending):
+            return task
+    raise ValueError(f"{checkpoint.name} is a {head or 'model'}, for which there is no task. Use quantlib from Python.")

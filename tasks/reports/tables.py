@@ -1,0 +1,186 @@
+"""Tables for the terminal, Markdown, LaTeX and CSV."""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from tabulate import tabulate
+
+from quantlib.files import write_text
+
+from ..store import Result
+from . import frames
+from .formats import format_table
+
+SAMPLE_NOTE = (
+    "Rows on the embedded sample have no labels. They show agreement with FP32 on a few inputs, not accuracy. "
+    "For real scores, set QUANTLIB_DATA or data.root to a folder of data sets (see docs/data.md)."
+)
+_TITLES = {"kl": "KL from FP32, in nats", "select_seconds": "Seconds to choose the formats"}
+
+
+@dataclass
+class Row:
+    name: str
+    task: str | None
+    results: dict[str, Result] = field(default_factory=dict)  # by column
+    reason: str = ""  # why it has none
+
+
+def headline(result: Result) -> str:
+    return next(iter(result["scores"]))
+
+
+def number(value: float, metric: str, sign: str = "") -> str:
+    return f"{value:{sign}.3g}" if metric == "kl" else f"{value:{sign}.2f}"
+
+
+def interval(score: Mapping[str, float], metric: str) -> str:
+    delta, low, high = (number(score[key], metric, "+") for key in ("delta", "delta_low", "delta_high"))
+    return f"{delta} [{low}, {high}]"
+
+
+def resampled(results: Sequence[Result]) -> np.ndarray:
+    """The mean headline score of some results: on the plain set, then on each resample."""
+    return np.mean([[r["scores"][headline(r)]["value"], *r["resampled"][headline(r)]] for r in results], 0)
+
+
+def difference(own: np.ndarray, other: np.ndarray) -> dict[str, float]:
+    """The paired bootstrap's 95% interval, from two of `resampled`'s results."""
+    low, high = np.percentile((own - other)[1:], [2.5, 97.5])
+    return {"value": own[0], "delta": own[0] - other[0], "delta_low": low, "delta_high": high}
+
+
+def sizes(results: Mapping[str, Result]) -> str:
+    first, calibration = next(iter(results.values())), max(result["n_calibration"] for result in results.values())
+    unit = f"windows of {first['protocol']['window']:,} tokens" if "window" in first["protocol"] else "samples"
+    return f"{first['data']}, {first['n_eval']:,} {unit}" + (f" ({calibration:,} to calibrate)" if calibration else "")
+
+
+def comparison(results: Mapping[str, Result]) -> str:
+    """One model's results, a line per metric."""
+    first = next(iter(results.values()))
+    lines = [
+        [label, metric, number(score["value"], metric), interval(score, metric) if result["format"] != "fp32" else ""]
+        for label, result in results.items()
+        for metric, score in result["scores"].items()
+        if result["format"] != "fp32" or len(results) == 1 or metric not in ("agreement", "kl", "output_error")
+    ]
+    table = tabulate(lines, ["format", "metric", "value", "minus FP32 [95% interval]"], disable_numparse=True)
+    shares = [
+        f"{label} quantizes {r['mac_share']:.1%} of the multiply-accumulates."
+        for label, r in results.items()
+        if "mac_share" in r
+    ]
+    note = [SAMPLE_NOTE] if first["data"] == "sample" else []
+    return "\n\n".join([*note, f"{first['model']} ({first['checkpoint']}) on {sizes(results)}", table, *shares])
+
+
+def _with_means(rows: list[Row]) -> list[tuple[str, list[Row]]]:
+    """Each row alone, and after each task's rows those that can be averaged."""
+    by_task, lines = defaultdict(list), []
+    for row in rows:
+        by_task[row.task].append(row)
+    for task, own in by_task.items():
+        lines += [(row.name, [row]) for row in own]
+        done = [row for row in own if not row.reason]
+        if len(done) > 1 and len({next(iter(row.results.values()))["is_labelled"] for row in done}) == 1:
+            lines.append((f"{'GLUE' if task == 'text' else task} mean ({len(done)} of {len(own)})", done))
+    return lines
+
+
+def _sections(table: Mapping[str, Any], rows: list[Row]) -> tuple[dict[str, pd.DataFrame], list[dict[str, Any]]]:
+    """The tables to show, by title, and the long form of the same."""
+    columns, long = list(table["columns"]), []
+    baseline = next((label for label, recipe in table["columns"].items() if recipe == "fp32"), None)
+    scores, deltas, others = [], [], defaultdict(list)
+    for name, members in _with_means(rows) if table.get("means") else [(row.name, [row]) for row in rows]:
+        if members[0].reason:
+            scores.append([name, "not run", *[""] * len(columns)])
+            long.append({"row": name, "model": name, "task": members[0].task, "reason": members[0].reason})
+            continue
+        cells = {label: [row.results[label] for row in members] for label in columns}
+        metrics = {headline(result) for result in cells[columns[0]]}
+        metric = metrics.pop() if len(metrics) == 1 else "glue_score"
+        values = {label: resampled(results) for label, results in cells.items()}
+        changes = {label: difference(values[label], values[baseline or label]) for label in columns}
+        scores.append([name, metric, *(number(values[label][0], metric) for label in columns)])
+        deltas.append([name, *(interval(changes[label], metric) for label in columns if label != baseline)])
+        for label, results in cells.items():
+            if len(members) == 1:
+                long += [{"row": name, "column": label, **record} for record in frames.records(results[0])]
+            else:
+                shared = {"model": "mean", "task": members[0].task, "format": results[0]["format"], "metric": metric}
+                long.append({"row": name, "column": label, **shared, **changes[label]})
+        for extra in table.get("also", []) if len(members) == 1 else []:
+            found = [cells[label][0] for label in columns if label != baseline]
+            shown = [result["scores"].get(extra, {}).get("value", result.get(extra)) for result in found]
+            others[extra].append([name, *("" if value is None else number(value, extra) for value in shown)])
+    quantized = ["model", *(label for label in columns if label != baseline)]
+    sections = {"": pd.DataFrame(scores, columns=["model", "metric", *columns])}
+    if baseline and deltas:
+        sections["Minus FP32, with the paired bootstrap's 95% interval"] = pd.DataFrame(deltas, columns=quantized)
+    sections |= {_TITLES.get(extra, extra): pd.DataFrame(lines, columns=quantized) for extra, lines in others.items()}
+    if table["name"] == "table4" and deltas:
+        sections["Over the formats: mean and standard deviation"] = _spread(rows)
+    return sections, long
+
+
+def subnormal_scores(results: Sequence[Result], without: bool) -> np.ndarray:
+    chosen = [r for r in results if r["format"] != "fp32" and r["format"].endswith("_nosub") == without]
+    return np.array([resampled([result]) for result in chosen])
+
+
+def _spread(rows: list[Row]) -> pd.DataFrame:
+    lines = []
+    for row in (row for row in rows if not row.reason):
+        groups = (subnormal_scores(list(row.results.values()), without)[:, 0] for without in (False, True))
+        lines.append([row.name, *(f"{group.mean():.2f} ± {group.std():.2f}" for group in groups)])
+    return pd.DataFrame(lines, columns=["model", "with subnormals", "without"])
+
+
+def escaped(text: object) -> str:
+    """For Markdown. Underscores inside a word, and brackets with no link after them, are already plain."""
+    return re.sub(r"([\\`*<>|&]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:]))", r"\\\1", " ".join(str(text).split()))
+
+
+def grid(frame: pd.DataFrame, style: str) -> str:
+    frame = frame.map(escaped).rename(columns=escaped) if style == "pipe" else frame
+    return tabulate(frame, "keys", style, showindex=False, disable_numparse=True)
+
+
+def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str) -> str:
+    """Save the table in all its forms, and return the one for the terminal."""
+    if table["name"] == "table1":
+        sections = {"": (long := format_table()).fillna("").astype(str)}
+    else:
+        sections, records = _sections(table, rows)
+        long = pd.DataFrame(records, columns=["row", "column", *frames.COLUMNS, "reason"])
+    on_sample = any(result["data"] == "sample" for row in rows for result in row.results.values())
+    warning = [SAMPLE_NOTE] if on_sample else []
+    notes = [f"{row.name}: {row.reason or sizes(row.results)}" for row in rows]
+    text, markdown, latex = [table["title"], *warning], [f"# {escaped(table['title'])}", *map(escaped, warning)], []
+    for title, frame in sections.items():
+        text += [title, grid(frame, "simple")]
+        markdown += [title and f"## {title}", grid(frame, "pipe")]
+        latex.append(f"% {title or table['title']}\n{grid(frame, 'latex_booktabs')}")
+    markdown += [
+        "## Data and command",
+        "\n".join(f"- {escaped(note)}" for note in notes),
+        f"    {' '.join(command.split())}",
+    ]
+    comments = "\n".join(f"% {' '.join(line.split())}" for line in (*warning, *notes, command))
+    stem = folder / table["name"]
+    frames.write_csv(stem.with_suffix(".csv"), long)
+    write_text(stem.with_suffix(".md"), "\n\n".join(filter(None, markdown)) + "\n")
+    write_text(stem.with_suffix(".tex"), "\n\n".join([comments, *latex]) + "\n")
+    if table["name"] == "figures":
+        from .figures import draw
+
+        notes += [f"Saved {path}" for path in draw(folder, {row.name: row.results for row in rows if not row.reason})]
+    return "\n\n".join(filter(None, [*text, "\n".join(notes), f"Saved {stem}.csv, .md and .tex"]))

@@ -1,0 +1,137 @@
+"""Check what the user typed, before any download or long work."""
+
+import re
+from collections.abc import Iterator, Mapping
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import DictConfig, OmegaConf
+
+import quantlib_conf
+from quantlib.errors import unknown
+from quantlib.recipes import RECIPE_NAMES, Recipe, get_recipe
+
+CONF = Path(quantlib_conf.__file__).parent
+TASKS = ("classification", "detection", "segmentation", "text", "perplexity")
+_TEXT_KEYS = ("output", "weights", "data.root", "data.path", "data.calibration_path", "model.checkpoint", "model.name")
+_CHOICES = {
+    "dtype": ("float32", "float16", "bfloat16"),
+    "model.library": ("timm", "transformers", "openmmlab", "custom"),
+    "model.task": (None, *TASKS),
+    "search": ("sampled", "exhaustive"),
+}
+# key: (least, most, whether null is allowed)
+_COUNTS = {
+    "seed": (0, 2**32 - 1, False),
+    "workers": (0, 256, True),
+    "calibration.samples": (1, 10**7, False),
+    "calibration.rows": (1, 2**20, False),
+    "eval.limit": (1, 10**9, True),
+    "eval.batch_size": (1, 2**16, True),
+    "eval.resamples": (1, 10**5, False),
+    "glue.length": (4, 2**20, False),
+    "lm.window": (2, 2**20, False),
+}
+EXPORTS = ("safetensors", "onnx")
+
+
+@cache
+def read_yaml(name: str) -> dict[str, Any]:
+    return yaml.safe_load((CONF / f"{name}.yaml").read_text(encoding="utf-8"))
+
+
+def options_of(group: str) -> list[str]:
+    return list(RECIPE_NAMES) if group == "format" else sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def _keys(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
+    for key, value in node.items():
+        yield f"{prefix}{key}"
+        if isinstance(value, Mapping):
+            yield from _keys(value, f"{prefix}{key}.")
+
+
+def checked_arguments(arguments: list[str]) -> list[str]:
+    """Refuse a mistyped key or choice, and quote the paths that Hydra's grammar would trip over."""
+    is_sweep = bool({"-m", "--multirun"} & set(arguments))
+    has_own_configs = any(
+        argument.startswith(("--config-", "-cd", "-cp", "-cn", "hydra.searchpath")) for argument in arguments
+    )
+    checked = []
+    for argument in arguments:
+        key, is_override, value = argument.partition("=")
+        if is_override and not has_own_configs and not key.startswith(("-", "+", "~", "hydra")):
+            _check_override(key, value)
+        is_plain = not value.startswith(("'", '"')) and value != "null" and not (is_sweep and "," in value)
+        if key in _TEXT_KEYS and is_plain:
+            # In Hydra's quotes, a backslash is special only before a quote.
+            argument = key + "='" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), value) + "'"
+        checked.append(argument)
+    return checked
+
+
+def _check_override(key: str, value: str) -> None:
+    if key in ("model", "format", "data", "table"):
+        for choice in [] if "(" in value else value.split(","):
+            if choice not in options_of(key):
+                raise unknown(key, choice, options_of(key))
+        return
+    known = [*_keys(read_yaml("config"))]
+    if key not in known:
+        known += [
+            key
+            for group in ("model", "table")
+            for name in options_of(group)
+            for key in _keys(read_yaml(f"{group}/{name}"), f"{group}.")
+        ]
+        if key not in known:
+            raise unknown("key", key, dict.fromkeys(known))
+
+
+def check(cfg: DictConfig) -> None:
+    for key in ("model.name", "model._target_"):
+        if OmegaConf.is_missing(cfg.model, key.removeprefix("model.")):
+            raise ValueError(f"This model needs {key}=...")
+    for key, choices in _CHOICES.items():
+        if (value := OmegaConf.select(cfg, key)) not in choices:
+            raise unknown(key, value, filter(None, choices))
+    for key, (least, most, is_optional) in _COUNTS.items():
+        value = OmegaConf.select(cfg, key)
+        if not (value is None and is_optional) and not (type(value) is int and least <= value <= most):
+            raise ValueError(f"{key} must be a whole number from {least} to {most:,}, not {value!r}.")
+    if not isinstance(cfg.eval.memory_gb, int | float):
+        raise ValueError(f"eval.memory_gb must be a number, not {cfg.eval.memory_gb!r}.")
+    if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d+)?", str(cfg.device)):
+        raise unknown("device", cfg.device, ("auto", "cpu", "cuda", "cuda:0", "mps", "xpu"))
+    for kind in exports(cfg):
+        if kind not in EXPORTS:
+            raise unknown("export", kind, EXPORTS)
+    for key in ("data.root", "data.path", "data.calibration_path", "model.checkpoint", "weights"):
+        if (value := OmegaConf.select(cfg, key)) and not (path := Path(str(value)).expanduser()).exists():
+            siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+            nearest = get_close_matches(str(path), siblings, n=1, cutoff=0.85)
+            raise ValueError(f"{key}: nothing at {path}." + "".join(f" Did you mean {other}?" for other in nearest))
+
+
+def exports(cfg: DictConfig) -> list[str]:
+    return [cfg.export] if isinstance(cfg.export, str) else list(cfg.export or ())
+
+
+def recipe_from(cfg: DictConfig, column: str | Mapping[str, Any] | None = None) -> Recipe:
+    """The recipe that `format` names, or a table's column with the options set under `format`."""
+    options = {key: value for key, value in plain(cfg.format).items() if value is not None}
+    if column is not None:
+        options |= {"name": column} if isinstance(column, str) else column
+    name = options.pop("name")
+    if name == "fp32":
+        return get_recipe(name)
+    recipe = get_recipe(name, **{"search": cfg.search, **options})
+    is_random = any(variant.rounding == "stochastic" for variant in recipe.variants())
+    return get_recipe(recipe, seed=cfg.seed) if is_random else recipe
+
+
+def plain(node: Any) -> Any:
+    return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node

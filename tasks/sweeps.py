@@ -1,0 +1,41 @@
+"""Spread a table over a Hydra launcher's jobs, a row each, and put it together from the store afterwards."""
+
+import sys
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import hydra
+from omegaconf import DictConfig
+
+from .errors import first_line, missing_extra
+
+
+def spread_table(sweep: Callable[[], None]) -> None:
+    from . import commands
+
+    for argument in sys.argv:
+        launcher = argument.removeprefix("hydra/launcher=")
+        plugin = (
+            "ray" if launcher.startswith("ray") else "submitit" if launcher.startswith(("submitit", "slurm")) else None
+        )
+        if launcher != argument and plugin and not _has_plugin(f"hydra_{plugin}_launcher"):
+            raise missing_extra(f"hydra/launcher={launcher}", "cluster")
+    cfg = _compose([word for word in sys.argv[1:] if "=" in word and not word.lstrip("+~").startswith(("-", "hydra"))])
+    rows = commands.checked_rows(cfg)
+    sys.argv.insert(
+        1 + next(i for i, word in enumerate(sys.argv) if word.startswith("table=")), f"row=range({max(len(rows), 1)})"
+    )
+    try:
+        sweep()
+    except Exception as error:  # a lost worker costs only its row, which the table will show
+        print(f"A job failed: {first_line(error)}", file=sys.stderr)
+    commands.table(cfg, compute=False)
+
+
+def _has_plugin(name: str) -> bool:
+    return bool(find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{name}"))
+
+
+def _compose(overrides: list[str]) -> DictConfig:
+    with hydra.initialize_config_module("quantlib_conf", version_base="1.3"):
+        return hydra.compose("config", overrides)
