@@ -41,6 +41,7 @@ NO_CODE = 0x100  # in a table of codes: the format cannot hold this value
 _TILE = 2048  # elements whose block scales are found together, while they are in the first-level cache
 _INLINE = {"forceinline": True, "error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 _inlined = register_jitable(**_INLINE)
+_loop = register_jitable(**_INLINE | {"forceinline": False})
 
 # Each is True or None. Numba tells those apart by type, so a loop holds only the branches that its format takes.
 Flags = tuple[bool | None, ...]
@@ -241,13 +242,14 @@ def _convert_run_by_type(source: Any, target: Any, count: Any, scales: Any, grid
     return round_then_look_up if isinstance(codes, types.Integer) and target.dtype == types.uint8 else directly
 
 
-def _loop(function: Callable[..., int]) -> Callable[..., int]:
-    """Compile a function of (start, stop, ...) to one of (memory, stop, ...).
+@cache
+def compiled(function: Callable[..., int]) -> Callable[..., int]:
+    """Compile a `_loop` of (start, stop, ...) to one of (memory, stop, ...).
 
     With a `memory` of 0 it runs from 0 to `stop`. With the address of some scratch memory it returns a task for
-    `run_in_parallel` instead.
+    `run_in_parallel` instead. The disk cache's key holds `function` pickled, which is stable only while the
+    function keeps its name in this module, so this cannot be a decorator.
     """
-    register_jitable(**_INLINE | {"forceinline": False})(function)
 
     def run_or_defer(memory: int, stop: int, *arguments: Any) -> int:
         return defer(function, memory, arguments) if memory else function(0, stop, *arguments)

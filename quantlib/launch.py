@@ -66,6 +66,7 @@ def thread_count(size: int) -> int:
 
 def _run(loop: Callable[..., int], size: int, stop: int, *arguments: Any) -> int:
     """Run a loop from 0 to `stop`, on as many threads as `size` elements deserve."""
+    loop = kernels.compiled(loop)
     if size < _MIN_PARALLEL_SIZE or (threads := thread_count(size)) == 1:
         return loop(0, stop, *arguments)
     scratch = _TaskMemory()
@@ -82,7 +83,9 @@ def dense(x: Tensor) -> Tensor:
     """x itself if it fills one stretch of memory in some axis order, otherwise a copy that does."""
     if x.is_neg():
         x = x.resolve_neg()
-    return x if x.is_contiguous() or x.permute(memory_order(x)).is_contiguous() else x.contiguous()
+    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+        return x
+    return x if x.permute(memory_order(x)).is_contiguous() else x.contiguous()
 
 
 def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:

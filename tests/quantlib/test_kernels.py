@@ -1,6 +1,8 @@
 """The compiled kernels against the same rule run by torch's operators, over layouts, threads and devices."""
 
 import math
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
@@ -103,6 +105,14 @@ def test_lazily_negated_views():
     assert x.is_neg()
     for name in ("e4m3", "mxfp8"):
         assert_same(ql.fake_quantize(x, name), ql.fake_quantize(x.resolve_neg(), name))
+
+
+def test_a_new_process_compiles_nothing():
+    work = "import torch, quantlib as ql; ql.fake_quantize(torch.ones(3), 'e4m3'); ql.encode(torch.ones(3), 'int8')"
+    exec(work)
+    report = "from quantlib import kernels; print(*map(len, kernels.compiled(kernels.convert).stats[1:]))"
+    hits, misses = subprocess.check_output([sys.executable, "-c", f"{work}; {report}"], text=True).split()
+    assert (hits, misses) == ("2", "0")
 
 
 def quantize_batch(batch):
