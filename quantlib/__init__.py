@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from .diagnostics import layer_errors as layer_errors
     from .formats import Format as Format
     from .formats import get_format as get_format
+    from .onnx import export_onnx as export_onnx
+    from .packed import load_quantized as load_quantized
+    from .packed import save_quantized as save_quantized
     from .plan import Plan as Plan
     from .recipes import Recipe as Recipe
     from .recipes import get_recipe as get_recipe
@@ -32,6 +35,9 @@ _HOMES = {
     "fake_quantize": "codecs",
     "Format": "formats",
     "get_format": "formats",
+    "export_onnx": "onnx",
+    "load_quantized": "packed",
+    "save_quantized": "packed",
     "Plan": "plan",
     "Recipe": "recipes",
     "get_recipe": "recipes",

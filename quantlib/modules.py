@@ -25,6 +25,10 @@ class Forward:
     def __wrapped__(self) -> Callable[..., Any]:
         return self.replaced or MethodType(type(self.module).forward, self.module)
 
+    @property
+    def __code__(self) -> Any:  # torch.export reads it
+        return self.__wrapped__.__code__
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.__wrapped__(*args, **kwargs)
 

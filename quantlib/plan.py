@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .files import atomic, write_text
 from .formats import get_format
+from .operations import from_matrix, to_matrix
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -73,6 +74,13 @@ class Site:
     smoothing: Tensor | None = None  # per input channel: divides the input and multiplies the weight
     codes: Tensor | None = None  # of the weight matrix, where they are not the nearest ones
     bias_shift: Tensor | None = None
+
+    def matrix_in(self, parameter: Tensor) -> Tensor:
+        return to_matrix(self.place.weight_in(parameter), self.place.kind, self.groups)
+
+    def set_matrix(self, parameter: Tensor, matrix: Tensor) -> None:
+        weight = self.place.weight_in(parameter)
+        weight.copy_(from_matrix(matrix, self.place.kind, weight.shape))
 
 
 @dataclass(frozen=True, eq=False)

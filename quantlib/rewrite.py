@@ -1,7 +1,7 @@
 """Turn a float model and a plan into a quantized model."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -52,17 +52,19 @@ class Quantizer:
         if call.kind == "product":
             weight = round_input(weight, site.weight, -2, None, self.seed())
         elif not site.owns_weight:
-            if site.place.kind == "unseen" and isinstance(site.weight.scale, float) and weight._base is None:
-                # The module may compute its weight from the parameter, to another range.
-                if not isinstance(weight, nn.Parameter):
-                    scale = float(scale_from(weight.detach().abs().max(), site.weight.format))
-                    site = replace(site, weight=replace(site.weight, scale=scale))
+            is_computed = not isinstance(weight, nn.Parameter) and weight._base is None
+            if site.place.kind == "unseen" and is_computed and site.weight.scale is not None:
+                # Its range may be far from that of the parameter, which is all that the plan knew.
+                scale = float(scale_from(weight.detach().abs().max(), site.weight.format))
+                site = replace(site, weight=replace(site.weight, scale=scale))
             matrix = effective_matrix(site, to_matrix(weight, call.kind, call.groups))
             weight = from_matrix(matrix, call.kind, weight.shape).to(weight.dtype)
-        output = call.run(self.input(call.input, call.channel_axis), weight)
-        if site.bias_shift is None:
+        return self.corrected(call.run(self.input(call.input, call.channel_axis), weight), call)
+
+    def corrected(self, output: Tensor, call: Call) -> Tensor:
+        if self.site.bias_shift is None:
             return output
-        return output + site.bias_shift.to(output.dtype).view(-1, *[1] * (-1 - call.channel_axis))
+        return output + self.site.bias_shift.to(output.dtype).view(-1, *[1] * (-1 - call.channel_axis))
 
 
 class QuantizedInput(Forward):
@@ -109,56 +111,63 @@ class _UsualLayout(Forward):
         return tree_map(lambda x: x.contiguous() if is_channels_last(x) else x, output)
 
 
-def standard_module(model: nn.Module, site: Site) -> nn.Module | None:
+def standard_module(model: nn.Module, site: Site) -> Any:
     """The module that is the site and nothing more, if there is one."""
     if site.place.kind == "activation":
         return model.get_submodule(site.callers[0])
     if not site.owns_weight or len(site.callers) > 1 or site.place.parameter != f"{site.callers[0]}.weight".lstrip("."):
         return None
     module = model.get_submodule(site.callers[0])
-    return module if standard_kind(module) and module.__dict__.get("forward") is None else None
+    return module if standard_kind(module) else None
 
 
-def owned_weights(model: nn.Module, plan: Plan) -> Iterator[tuple[nn.Module, str, list[Site]]]:
+def owned_weights(plan: Plan) -> dict[str, list[Site]]:
     """Each parameter that is rounded where it is stored, with the sites that share it out."""
     by_parameter = defaultdict(list)
     for site in plan.sites:
         if site.owns_weight and site.place.parameter:
             by_parameter[site.place.parameter].append(site)
-    for parameter, sites in by_parameter.items():
-        yield *holder(model, parameter), sites
+    return by_parameter
 
 
-@torch.inference_mode(False)
-@torch.no_grad()
-def rebuild(model: nn.Module, plan: Plan, matrix_for: Callable[[Site, Tensor], Tensor] = effective_matrix) -> nn.Module:
-    """Change `model` in place, without writing to any of its tensors."""
-    fold(model.eval(), plan.folds)
-    for module, name, sites in owned_weights(model, plan):
-        parameter = getattr(module, name).detach()
+def _round_weights(model: nn.Module, plan: Plan) -> None:
+    for name, sites in owned_weights(plan).items():
+        parameter = model.get_parameter(name).detach()
         values = parameter.clone() if sites[0].place.rows else torch.empty_like(parameter)
         for site in sites:
-            weight, kind = site.place.weight_in(parameter), site.place.kind
-            matrix = matrix_for(site, to_matrix(weight, kind, site.groups))
-            site.place.weight_in(values).copy_(from_matrix(matrix, kind, weight.shape))
-        set_parameter(module, name, values)
-    routed = defaultdict(list)
-    for site in plan.sites:
-        if (standard := standard_module(model, site)) is None:
-            quantizer = Quantizer(site)
-            for caller in site.callers:
-                routed[caller].append(quantizer)
-            continue
-        if site.bias_shift is not None:
-            shift = site.bias_shift.to(standard.weight.device)
-            set_parameter(standard, "bias", shift if standard.bias is None else standard.bias + shift)
-        axis = 1 - standard.weight.ndim if site.weight else -1
-        QuantizedInput(standard, Quantizer(site), axis)
-    modules = dict(model.named_modules())
+            site.set_matrix(values, effective_matrix(site, site.matrix_in(parameter)))
+        set_parameter(*holder(model, name), values)
+
+
+def route(model: nn.Module, quantizers: Iterable[Quantizer]) -> None:
+    """Catch these sites' calls inside the modules that make them."""
+    routed, modules = defaultdict(list), dict(model.named_modules())
+    for quantizer in quantizers:
+        for caller in quantizer.site.callers:
+            routed[caller].append(quantizer)
     has_nesting = any(modules[caller]._modules for caller in routed)
     for name, module in modules.items():
         if name in routed or has_nesting:
             Attached(module, name, Router(model, routed[name]) if name in routed else None)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def rebuild(model: nn.Module, plan: Plan, round_weights: bool = True) -> nn.Module:
+    """Change `model` in place, without writing to any of its tensors."""
+    fold(model.eval(), plan.folds)
+    if round_weights:
+        _round_weights(model, plan)
+    functional_sites = []
+    for site in plan.sites:
+        if (standard := standard_module(model, site)) is None:
+            functional_sites.append(site)
+            continue
+        if site.bias_shift is not None:
+            shift = site.bias_shift.to(standard.weight.device)
+            set_parameter(standard, "bias", shift if standard.bias is None else standard.bias + shift)
+        QuantizedInput(standard, Quantizer(site), 1 - standard.weight.ndim if site.weight else -1)
+    route(model, map(Quantizer, functional_sites))
     if plan.sites:
         close_fast_paths(model)
     if plan.channels_last:

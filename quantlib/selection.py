@@ -39,9 +39,9 @@ class _Contest:
             if self.smoothing is not None:
                 matrix, distribution = smoothed(matrix, self.smoothing), self._smoothed_input(distribution)
         dynamic = recipe.per_token and kind in ("linear", "product", "unseen")
-        if distribution is None and recipe.input_scale != "one" and not dynamic:
-            if any(not get_format(name).block for name in recipe.candidates):
-                raise ValueError(f"{recipe.name} needs calibration batches to set the scales of its inputs.")
+        is_static = not dynamic and any(not get_format(name).block for name in recipe.candidates)
+        if distribution is None and is_static and recipe.input_scale != "one":
+            raise ValueError(f"{recipe.name} needs calibration batches to set the scales of its inputs.")
         input = Operand(distribution)
         inputs = candidates(input, recipe.candidates, recipe.input_scale, recipe, dynamic)
         if matrix is not None:

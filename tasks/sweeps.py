@@ -1,6 +1,7 @@
 """Spread a table over a Hydra launcher's jobs, a row each, and put it together from the store afterwards."""
 
 import sys
+import traceback
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -29,7 +30,19 @@ def spread_table(sweep: Callable[[], None]) -> None:
         sweep()
     except Exception as error:  # a lost worker costs only its row, which the table will show
         print(f"A job failed: {first_line(error)}", file=sys.stderr)
+        _wait_for_the_rest(error)
     commands.table(cfg, compute=False)
+
+
+def _wait_for_the_rest(error: Exception) -> None:
+    """Both launchers stop waiting at the first lost job, and keep their handles on the others to themselves."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        module = frame.f_globals["__name__"] if frame.f_code.co_name == "launch" else ""
+        if "hydra_ray_launcher" in module and (runs := frame.f_locals.get("runs")):
+            sys.modules["ray"].wait(runs, num_returns=len(runs))
+        elif "hydra_submitit_launcher" in module:
+            for job in frame.f_locals.get("jobs", []):
+                job.wait()
 
 
 def _has_plugin(name: str) -> bool:

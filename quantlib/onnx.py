@@ -1,0 +1,156 @@
+"""Export a quantized model as ONNX, with QuantizeLinear and DequantizeLinear around each site."""
+
+import warnings
+from dataclasses import replace
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from .batches import arguments_of
+from .files import atomic
+from .formats import get_format
+from .modules import Forward, light_copy
+from .operations import Call, from_matrix
+from .packed import pack
+from .plan import Plan, Quantization, Site
+from .rewrite import Quantizer, plan_of, route, standard_module
+
+OPSET = 21
+# Each of these has the same codes as the ONNX type, and is clipped first where its range is narrower.
+ONNX_TYPES = {
+    "int8": torch.int8,
+    "uint8": torch.uint8,
+    "e4m3fn": torch.float8_e4m3fn,
+    "e4m3": torch.float8_e4m3fn,
+    "e4m3_ieee": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e5m2_ieee": torch.float8_e5m2,
+}
+_TYPE_NUMBERS = {torch.float8_e4m3fn: 17, torch.float8_e5m2: 19}  # in onnx.TensorProto
+ADVICE = "The recipes int8 and nia export, and so do all_mixed and auto with candidates=[int8,uint8,e4m3fn,e5m2]."
+_MAX_BYTES = 2**31 - 2**24  # of one protobuf message
+
+
+def _obstacle(site: Site) -> str | None:
+    sides = [side for side in (site.input, site.weight) if side]
+    if foreign := [side.format for side in sides if side.format not in ONNX_TYPES]:
+        return foreign[0]
+    if any(side.scale is None for side in sides):
+        return "scales per token"
+    if site.seed is not None:
+        return "stochastic rounding"
+    if site.place.kind in ("activation", "unseen"):
+        return "an extra site" if site.weight is None else "never seen in calibration"
+    is_per_channel = isinstance(sides[-1].scale, Tensor)
+    if is_per_channel and site.place.kind == "conv_transpose" and site.groups > 1:
+        return "per-channel scales in a grouped transposed convolution"
+    is_refined = is_per_channel or site.codes is not None or site.smoothing is not None
+    return "more than one scale for a shared or computed weight" if is_refined and not site.owns_weight else None
+
+
+def _check(plan: Plan) -> None:
+    if blocked := [f"{site.layer} ({obstacle})" for site in plan.sites if (obstacle := _obstacle(site))]:
+        more = f" and {len(blocked) - 12} more" if len(blocked) > 12 else ""
+        raise ValueError(f"ONNX cannot express these layers: {', '.join(blocked[:12])}{more}. {ADVICE}")
+    if find_spec("onnxscript") is None:
+        raise ValueError("ONNX export needs an extra: pip install 'quantlib-fp8[onnx]'")
+
+
+class _Constants:
+    """One side's scale and zero point, made before tracing so that they become initializers."""
+
+    def __init__(self, how: Quantization, axis: int = 0, offset_integers: bool = False) -> None:
+        self.format, self.dtype = get_format(how.format), ONNX_TYPES[how.format]
+        self.scale = torch.as_tensor(how.scale, dtype=torch.float32).clone()
+        self.attributes = {"axis": axis} if self.scale.ndim else {}
+        is_narrower = self.format.min > (torch.finfo if self.dtype.is_floating_point else torch.iinfo)(self.dtype).min
+        self.limit = float(self.scale * self.format.max) if is_narrower and not self.scale.ndim else None
+        self.offset = 128 if offset_integers and self.dtype == torch.int8 else 0
+        self.dtype = torch.uint8 if self.offset else self.dtype
+        # Given an FP8 zero point, ONNX Runtime drops a ReLU that comes before the QuantizeLinear.
+        self.zero = (
+            () if self.dtype.is_floating_point else (torch.full(self.scale.shape, self.offset, dtype=self.dtype),)
+        )
+
+    def _node(self, name: str, x: Tensor, dtype: torch.dtype, **attributes: int) -> Tensor:
+        inputs, attributes = (x, self.scale, *self.zero), self.attributes | attributes
+        return torch.onnx.ops.symbolic(name, inputs, dict(attributes), dtype=dtype, shape=x.shape, version=OPSET)
+
+    def stored(self, codes: Tensor) -> Tensor:
+        return (codes + self.offset).contiguous().view(self.dtype)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self._node("DequantizeLinear", codes, torch.float32)
+
+    def round(self, x: Tensor) -> Tensor:
+        clipped = x if self.limit is None else x.clamp(-self.limit, self.limit)
+        named_type = {} if self.zero else {"output_dtype": _TYPE_NUMBERS[self.dtype]}
+        return self.decode(self._node("QuantizeLinear", clipped, self.dtype, **named_type))
+
+
+class _Emitter(Quantizer):
+    def __init__(self, site: Site, model: nn.Module, offset_weights: bool) -> None:
+        # A standard module has its correction in its bias already.
+        super().__init__(replace(site, bias_shift=None) if standard_module(model, site) else site)
+        assert site.weight is not None
+        self.left, self.right = (
+            _Constants(site.input),
+            _Constants(site.weight, int(site.place.kind == "conv_transpose"), offset_weights),
+        )
+        self.codes = None
+        if site.owns_weight and site.place.parameter:
+            parameter = model.get_parameter(site.place.parameter)
+            codes = from_matrix(
+                pack(site, site.matrix_in(parameter))["codes"], site.place.kind, site.place.weight_in(parameter).shape
+            )
+            self.codes = self.right.stored(codes)
+
+    def multiply(self, call: Call) -> Tensor:
+        site, x = self.site, call.input
+        if site.smoothing is not None:
+            x = x / site.smoothing.view(-1, *[1] * (-1 - call.channel_axis))
+        weight = self.right.round(call.weight) if self.codes is None else self.right.decode(self.codes)
+        return self.corrected(call.run(self.left.round(x), weight), call)
+
+
+def export_onnx(quantized: nn.Module, example: Any, path: str | Path, *, signed_weights: bool = False) -> None:
+    """`example` is one batch, as for `calibrate`. The batch axis stays free, and so does the length of token inputs.
+
+    INT8 weights are stored as UINT8 around 128, because ONNX Runtime's signed kernels overflow on x86 processors
+    without VNNI. `signed_weights` stores them as INT8, for a runtime that needs zero points of 0.
+    """
+    _check(plan := plan_of(quantized))
+    model = light_copy(quantized).cpu()
+    if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
+        raise ValueError("ONNX export needs a float32 model.")
+    for module in model.modules():
+        while isinstance(wrapper := module.__dict__.get("forward"), Forward):
+            del module.forward
+            if wrapper.replaced:
+                module.forward = wrapper.replaced
+    route(model, [_Emitter(site, model, not signed_weights) for site in plan.sites])
+    args, kwargs = tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, arguments_of(example))
+    shapes = torch.export.ShapesCollection()
+    for x in torch.utils._pytree.tree_leaves((args, kwargs)):
+        if isinstance(x, Tensor):
+            shapes[x] = dict.fromkeys(range(min(x.ndim, 1 if x.is_floating_point() else 2)), torch.export.Dim.AUTO)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        program = torch.onnx.export(
+            model,
+            args,
+            kwargs=kwargs,
+            dynamic_shapes=shapes.dynamic_shapes(model, args, kwargs),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    if sum(value.const_value.nbytes for value in program.model.graph.initializers.values()) > _MAX_BYTES:
+        raise ValueError("The model is over 2 GB, which one ONNX file cannot hold. Use save_quantized.")
+    with atomic(Path(path)) as draft:
+        draft.write_bytes(program.model_proto.SerializeToString())
