@@ -4,6 +4,8 @@ import argparse
 from collections.abc import Sequence
 from typing import get_args
 
+from ..plan import Plan
+from .costs import cost, summary
 from .unit import DEFAULT_UNIT, Order, Unit
 from .vectors import write_vectors
 
