@@ -76,7 +76,9 @@ class _Recorder:
                 self.samplers[place] = RowSampler(self.rows, (self.seed, len(self.samplers)))
             is_tokens = place.kind == "linear"
             norms = torch.linalg.vector_norm(sighting.pixels.float(), dim=1).nan_to_num() if is_tokens else None
-            self.samplers[place].add(sighting.count, sighting.fetch, None if norms is None else norms.double().square())
+            self.samplers[place].add(
+                sighting.row_count, sighting.fetch, None if norms is None else norms.double().square()
+            )
 
 
 @torch.inference_mode(False)
@@ -127,7 +129,7 @@ def calibrate(
         except (RuntimeError, AttributeError, AssertionError):
             if not (is_folded or channels_last):
                 raise
-    for recorder.batch, batch in enumerate(stream, 1):  # noqa: B020
+    for recorder.batch, batch in enumerate(stream, 1):
         watcher.run(feed, batch)
     sites, skipped = _summarise(watcher, recorder)
     total_macs = sum(found.macs for found in watcher.found.values()) / watcher.samples
@@ -184,7 +186,7 @@ def _sites_by_type(model: nn.Module) -> Iterator[Observation]:
         elif type(module).__name__ == "Conv1D" and hasattr(module, "nf"):  # GPT-2's linear layer
             kind, transposed = "linear", True
         elif isinstance(module, tuple(STANDARD_KINDS)):
-            weights = {"weight": module.weight}  # type: ignore[dict-item]
+            weights = {"weight": module.weight}  # type: ignore[attr-defined]
         elif isinstance(module, nn.utils.parametrize.ParametrizationList):
             continue
         for own, parameter in weights.items():

@@ -124,7 +124,7 @@ def _part_of(parameter: Tensor, name: str, call: Call) -> Place | None:
     for transposed in (False, True)[: 1 + (call.weight.ndim == 2)]:
         part = call.weight.t() if transposed else call.weight
         if part.shape[1:] == parameter.shape[1:] and part.stride() == parameter.stride():
-            start = (part.storage_offset() - parameter.storage_offset()) // parameter.stride(0)
+            start = int(part.storage_offset() - parameter.storage_offset()) // parameter.stride(0)
             return Place(
                 call.kind, name, None if len(part) == len(parameter) else (start, start + len(part)), transposed
             )

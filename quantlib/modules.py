@@ -75,7 +75,7 @@ def holder(model: nn.Module, parameter: str) -> tuple[nn.Module, str]:
 
 def set_parameter(module: nn.Module, name: str, values: Tensor) -> None:
     """A new Parameter, so that whatever shares the old one keeps it."""
-    like = getattr(module, name) if getattr(module, name) is not None else module.weight
+    like: Any = getattr(module, name) if getattr(module, name) is not None else module.weight
     setattr(module, name, nn.Parameter(values.detach().to(like.dtype), like.requires_grad))
 
 

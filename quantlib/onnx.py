@@ -150,7 +150,8 @@ def export_onnx(quantized: nn.Module, example: Any, path: str | Path, *, signed_
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
-    if sum(value.const_value.nbytes for value in program.model.graph.initializers.values()) > _MAX_BYTES:
+    tensors = [value.const_value for value in program.model.graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_BYTES:
         raise ValueError("The model is over 2 GB, which one ONNX file cannot hold. Use save_quantized.")
     with atomic(Path(path)) as draft:
         draft.write_bytes(program.model_proto.SerializeToString())

@@ -106,6 +106,15 @@ def by_group(rows: Tensor, groups: int) -> Tensor:
     return rows.unflatten(2, (groups, -1)).permute(2, 0, 1, 3).flatten(2)
 
 
+def multiply_rows(rows: Tensor, matrix: Tensor) -> Tensor:
+    """(rows, output channels)."""
+    if len(matrix) == 1:
+        return rows.flatten(1) @ matrix[0].T
+    # As a channels-last convolution, which is many times faster than a batch of tiny matrix products.
+    weight = matrix.flatten(0, 1).unflatten(1, (rows.shape[1], 1, -1)).permute(0, 3, 1, 2)
+    return torch.conv2d(rows[:, :, None].permute(0, 3, 1, 2), weight, groups=len(matrix)).flatten(1)
+
+
 def per_column(per_channel: Tensor, matrix: Tensor) -> Tensor:
     """Spread one value per input channel over a weight matrix's columns."""
     grouped = per_channel.to(matrix.device).view(len(matrix), 1, -1)

@@ -102,7 +102,7 @@ def save_quantized(quantized: nn.Module, path: str | Path) -> None:
 
 
 def load_quantized(model: nn.Module, path: str | Path) -> nn.Module:
-    """The saved model. `model` gives the architecture and the device; its weights do not matter, and stay as they are."""
+    """The saved model. `model` gives the architecture and the device; its own weights are not used or changed."""
     model = light_copy(eager(model))
     try:
         with safetensors.safe_open(path, "pt") as file:

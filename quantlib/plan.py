@@ -179,7 +179,7 @@ class Plan:
         return replace(cls(**rest), sites=sites)
 
     def save(self, path: str | Path) -> None:
-        """Write JSON. Any tensors go to a safetensors file beside it, named by content so that no save spoils another."""
+        """Write JSON. Tensors go to a safetensors file beside it, named by content so that no save spoils another."""
         path, (data, tensors) = Path(path), self.to_data()
         if tensors:
             content = safetensors.torch.save(tensors)

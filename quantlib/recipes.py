@@ -56,10 +56,10 @@ class Recipe:
         for option, choices in {**_CHOICES, **({} if callable(self.loss) else {"loss": ("mse", "cosine")})}.items():
             if getattr(self, option) not in choices:
                 raise unknown(option, getattr(self, option), choices)
-        for option in fields(self):
-            if option.type in (bool, int) and type(getattr(self, option.name)) is not option.type:
-                kind = "true or false" if option.type is bool else "a whole number"
-                raise ValueError(f"{option.name} must be {kind}, not {getattr(self, option.name)!r}.")
+        for slot in fields(self):
+            if slot.type in (bool, int) and type(getattr(self, slot.name)) is not slot.type:
+                kind = "true or false" if slot.type is bool else "a whole number"
+                raise ValueError(f"{slot.name} must be {kind}, not {getattr(self, slot.name)!r}.")
         if not isinstance(self.percentile, int | float) or not 1 < self.percentile <= 100:
             raise ValueError(f"percentile must be above 1 and at most 100, such as 99.99, not {self.percentile!r}.")
         if self.weight_candidates and not self.candidates:

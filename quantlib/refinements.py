@@ -7,7 +7,7 @@ from .codecs import codes_of
 from .formats import get_format
 from .launch import round_nearest
 from .observers import Distribution, Rows
-from .operations import by_group, per_column
+from .operations import by_group, multiply_rows, per_column
 from .plan import Quantization, Site
 from .recipes import Recipe
 from .rounding import effective_matrix, matrix_scale, round_input, round_matrix
@@ -95,6 +95,6 @@ def bias_shift(site: Site, rows: Rows, matrix: Tensor) -> Tensor:
     """The mean of what quantization takes from each output channel."""
     x, shares = rows.values.float(), rows.shares / rows.shares.sum()
     rounded = round_input(x, site.input, -1, None if site.smoothing is None else site.smoothing.to(x.device))
-    exact_mean, rounded_mean = (by_group(torch.tensordot(shares, side, 1)[None], len(matrix)) for side in (x, rounded))
+    exact_mean, rounded_mean = (torch.tensordot(shares, side, 1)[None] for side in (x, rounded))
     weight = effective_matrix(site, matrix)
-    return ((exact_mean - rounded_mean) @ weight.mT + exact_mean @ (matrix - weight).mT).flatten().cpu()
+    return (multiply_rows(exact_mean - rounded_mean, weight) + multiply_rows(exact_mean, matrix - weight))[0].cpu()

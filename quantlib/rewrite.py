@@ -52,7 +52,7 @@ class Quantizer:
         if call.kind == "product":
             weight = round_input(weight, site.weight, -2, None, self.seed())
         elif not site.owns_weight:
-            is_computed = not isinstance(weight, nn.Parameter) and weight._base is None
+            is_computed = not isinstance(weight, nn.Parameter) and not isinstance(weight._base, nn.Parameter)
             if site.place.kind == "unseen" and is_computed and site.weight.scale is not None:
                 # Its range may be far from that of the parameter, which is all that the plan knew.
                 scale = float(scale_from(weight.detach().abs().max(), site.weight.format))

@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .observers import Rows
-from .operations import by_group
+from .operations import multiply_rows
 from .plan import Quantization
 from .rounding import round_input, round_matrix
 
 Pair = tuple[Quantization, Quantization]
-_CHUNK_ELEMENTS = 1 << 20  # of one output, so that a vocabulary-sized layer needs no more memory than others
-_SMALL_JOB_MACS = 1 << 27
+_WEIGHT_ELEMENTS = 1 << 22  # so that a vocabulary-sized layer needs no more memory than others
+_ROW_ELEMENTS = 1 << 17
+_SMALL_JOB_MACS = 1 << 24
 _SHORTLIST, _SHORTLIST_MARGIN = 4, 1.03
 
 
@@ -22,53 +23,53 @@ def _sides(pairs: Sequence[Pair]) -> tuple[list[Quantization], list[Quantization
     return list(dict.fromkeys(pair[0] for pair in pairs)), list(dict.fromkeys(pair[1] for pair in pairs))
 
 
-def _chunks(
-    matrix: Tensor, rows: int, weights: Sequence[Quantization]
-) -> Iterator[tuple[Tensor, dict[Quantization, Tensor]]]:
+def _weight_parts(matrix: Tensor, weights: Sequence[Quantization]) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Runs of output channels: in float, and under each quantization."""
-    width = max(_CHUNK_ELEMENTS // rows, 256)
+    width = max(_WEIGHT_ELEMENTS // matrix[:, 0].numel(), 1)
     for start in range(0, matrix.shape[1], width):
-        part, rounded = matrix[:, start : start + width], {}
+        part, rounded = matrix[:, start : start + width], []
         for how in weights:
-            scale = (
-                how.scale.view(len(matrix), -1)[:, start : start + width].flatten()
-                if isinstance(how.scale, Tensor)
-                else None
-            )
-            rounded[how] = round_matrix(part, how if scale is None else replace(how, scale=scale))
+            if isinstance(how.scale, Tensor):
+                how = replace(how, scale=how.scale.view(len(matrix), -1)[:, start : start + width].flatten())
+            rounded.append(round_matrix(part, how))
         yield part, rounded
 
 
-def _weighted(rows: Rows, values: Tensor, groups: int) -> Tensor:
-    """Scaled so that a plain sum of squares estimates the mean over all rows."""
-    return by_group(values * rows.shares.sqrt()[:, None, None], groups)
+def _row_parts(rows: Rows, matrix: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+    """Runs of rows with their shares, short enough to stay in cache."""
+    widest = max(rows.values[0].numel(), matrix.shape[:2].numel())
+    height = max(_ROW_ELEMENTS // widest, 256 // len(matrix), 1) if matrix.is_cpu else len(rows.values)
+    return zip(rows.values.float().split(height), rows.shares.split(height), strict=True)
+
+
+def energy(outputs: Tensor, shares: Tensor) -> Tensor:
+    """An estimate of the mean, over all of a layer's rows, of a row's sum of squares."""
+    return torch.linalg.vector_norm(outputs, dim=1).double().square() @ shares.double()
 
 
 def squared_errors(rows: Rows, matrix: Tensor, pairs: Sequence[Pair]) -> Tensor:
     """Each pair's mean squared output error."""
-    (inputs, weights), groups, x = _sides(pairs), len(matrix), rows.values.float()
-    rounded_inputs = {how: _weighted(rows, round_input(x, how), groups) for how in inputs}
-    x, errors = _weighted(rows, x, groups), matrix.new_zeros(len(pairs), dtype=torch.float64)
-    for part, rounded in _chunks(matrix, x.shape[1], weights):
-        reference = x @ part.mT
-        for index, (a, b) in enumerate(pairs):
-            difference = (rounded_inputs[a] @ rounded[b].mT).sub_(reference)
-            errors[index] += torch.linalg.vector_norm(difference, dim=-1).double().square().sum()
+    (inputs, weights), errors = _sides(pairs), matrix.new_zeros(len(pairs), dtype=torch.float64)
+    for part, rounded in _weight_parts(matrix, weights):
+        for x, shares in _row_parts(rows, part):
+            reference, rounded_inputs = multiply_rows(x, part), {how: round_input(x, how) for how in inputs}
+            for index, (a, b) in enumerate(pairs):
+                output = multiply_rows(rounded_inputs[a], rounded[weights.index(b)])
+                errors[index] += energy(output.sub_(reference), shares)
     return errors.cpu() / matrix.shape[:2].numel()
 
 
 def _shortlist(rows: Rows, matrix: Tensor, pairs: Sequence[Pair]) -> list[Pair]:
     """Screen with one product per candidate instead of one per pair, by leaving out the error times the error."""
-    (inputs, weights), groups, x = _sides(pairs), len(matrix), rows.values.float()
-    noises = [_weighted(rows, round_input(x, how).sub_(x), groups) for how in inputs]
-    x, count = _weighted(rows, x, groups), len(inputs) + len(weights)
-    gram = matrix.new_zeros((count, count), dtype=torch.float64)
-    for part, rounded in _chunks(matrix, x.shape[1], weights):
-        effects = part.new_empty((count, groups, x.shape[1], part.shape[1]))
-        factors = [*((noise, part) for noise in noises), *((x, weight.sub_(part)) for weight in rounded.values())]
-        for effect, (left, right) in zip(effects, factors, strict=True):
-            torch.bmm(left, right.mT, out=effect)
-        gram += effects.flatten(1) @ effects.flatten(1).T
+    inputs, weights = _sides(pairs)
+    gram = matrix.new_zeros([len(inputs) + len(weights)] * 2, dtype=torch.float64)
+    for part, rounded in _weight_parts(matrix, weights):
+        weight_noises = [weight.sub_(part) for weight in rounded]
+        for x, shares in _row_parts(rows, part):
+            effects = [multiply_rows(round_input(x, how).sub_(x), part) for how in inputs]
+            effects += [multiply_rows(x, noise) for noise in weight_noises]
+            weighted = torch.stack(effects).mul_(shares.sqrt()[:, None]).flatten(1)
+            gram += weighted @ weighted.T
     gram = gram.cpu()
     a, b = torch.tensor([(inputs.index(a), len(inputs) + weights.index(b)) for a, b in pairs]).T
     apart = gram[a, a] + gram[b, b]
@@ -91,7 +92,7 @@ def losses(
     function, x = loss if callable(loss) else cosine_distance, rows.values[rows.is_uniform].float()
 
     def output(x: Tensor, weight: Tensor) -> Tensor:
-        y = (by_group(x, len(matrix)) @ weight.mT).transpose(0, 1).flatten(1)
+        y = multiply_rows(x, weight)
         return y if bias is None else y + bias
 
     reference = output(x, matrix)

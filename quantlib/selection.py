@@ -118,7 +118,7 @@ def _streamed_losses(calibration: Calibration, contests: list[_Contest], batches
         if (contest := by_place.get(place)) is None or sighting.fetch is None:
             return
         matrix = contest.matrix()
-        for chosen in torch.arange(sighting.count).split(max(_STREAMED_ELEMENTS // matrix[:, 0].numel(), 256)):
+        for chosen in torch.arange(sighting.row_count).split(max(_STREAMED_ELEMENTS // matrix[:, 0].numel(), 256)):
             values = sighting.fetch(chosen)
             everything = torch.ones(len(chosen), device=values.device)
             rows = contest.rows(Rows(values, everything / len(chosen), everything > 0))

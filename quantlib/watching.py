@@ -39,7 +39,7 @@ class Sighting(NamedTuple):
 
     pixels: Tensor  # the input as (positions, channels), without padding
     other: Tensor | None = None  # likewise, a product's second factor
-    count: int = 0  # of the rows that meet the weight matrix
+    row_count: int = 0  # of the rows that meet the weight matrix
     fetch: Callable[[Tensor], Tensor] | None = None  # some of those, as (rows, taps, channels)
 
 

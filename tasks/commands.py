@@ -4,7 +4,6 @@ import copy
 import shlex
 import sys
 import traceback
-from importlib.util import find_spec
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
@@ -13,7 +12,7 @@ from quantlib.recipes import get_recipe, several
 
 from . import settings
 from .data.glue import task_name
-from .errors import Unavailable, first_line, missing_extra
+from .errors import Unavailable, first_line
 from .experiment import Experiment
 from .reports import frames, page, tables
 from .store import Store
@@ -84,8 +83,6 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
             found = experiment.results(list(recipes.values()), store, compute)
             row.results = {label: result for label, result in zip(recipes, found, strict=True) if result}
             if len(row.results) < len(recipes):
-                if own.model.library == "openmmlab" and not find_spec("mmdet"):
-                    raise missing_extra(name, "openmmlab")
                 raise ValueError("its job did not finish; run the command again")
             page.write(store, row.results)
         except Unavailable as error:

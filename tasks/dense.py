@@ -1,6 +1,5 @@
 """What detection and segmentation share: whole images in, and classes that must line up with the data's."""
 
-import re
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -8,6 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from .data.splits import Sample
+from .labels import are_placeholders, plain_name
 from .task import Task
 
 UNMATCHED = -1
@@ -29,23 +29,19 @@ class DenseTask(Task):
         By name if possible. `conventional` is the usual order for a model with this many classes, and serves when
         the model's names are placeholders, or mostly agree with that order.
         """
-        known = {_plain(name): index for index, name in enumerate(self.splits.class_names) if name}
-        by_name = [known.get(_plain(name), UNMATCHED) for name in names]
+        known = {plain_name(name): index for index, name in enumerate(self.splits.class_names) if name}
+        by_name = [known.get(plain_name(name), UNMATCHED) for name in names]
         if set(known.values()) <= set(by_name):
             return by_name
         if conventional is not None:
             agreeing = sum(ours == usual != UNMATCHED for ours, usual in zip(by_name, conventional, strict=False))
-            if 2 * agreeing > len(known) or all(re.fullmatch(r"(label)?\d*", _plain(name)) for name in names):
+            if 2 * agreeing > len(known) or are_placeholders(names):
                 return list(conventional)
         lacking = next(self.splits.class_names[index] for index in known.values() if index not in by_name)
         raise ValueError(
             f"{self.cfg.model.label} has no class named {lacking!r}, which {self.splits.name} has. "
             "If it was trained on this data, name its outputs in model.labels."
         )
-
-
-def _plain(name: str) -> str:
-    return re.sub(r"[\W_]", "", str(name).lower())
 
 
 def _size(path: Path) -> tuple[int, int]:

@@ -20,6 +20,7 @@ from .data.coco import CATEGORY_IDS
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .dense import DenseTask
+from .labels import output_names
 from .models import openmmlab
 from .task import Scores, kl_divergence, mean
 
@@ -131,9 +132,7 @@ class Detection(DenseTask):
         self.prepare = partial(_prepare, self.detector)
         self.protocol = {**self.detector.protocol(), "agreement_score_threshold": CONFIDENT}
         if splits.is_labelled:
-            names = cfg.model.labels or self.detector.class_names
-            if len(names) != len(self.detector.class_names):
-                raise ValueError(f"model.labels has {len(names)} names for {len(self.detector.class_names)} classes.")
+            names = output_names(self.detector.class_names, cfg.model.labels)
             self.category_ids = np.array(self.match_classes(names, _CONVENTIONAL_IDS.get(len(names))))
 
     def predict(self, model: nn.Module, batch: Any) -> list[Prediction]:

@@ -19,6 +19,7 @@ from quantlib.recipes import Recipe, get_recipe
 from . import checkpoints, data
 from .checkpoints import Checkpoint
 from .data.splits import Splits, stamp
+from .errors import missing_extra
 from .settings import plain
 from .store import Result, Store, slug
 
@@ -48,6 +49,8 @@ class Experiment:
     @classmethod
     def of(cls, cfg: DictConfig) -> "Experiment":
         task = cfg.model.task or _task_of(checkpoints.resolve(cfg, is_sample=True))
+        if cfg.model.library == "openmmlab" and find_spec("mmengine") is None:
+            raise missing_extra(cfg.model.label, "openmmlab")
         splits = data.read(cfg, task)
         checkpoint = checkpoints.resolve(cfg, splits.name == "sample")
         settings = {key: plain(cfg[key]) for key in ("model", "seed", "device", "dtype", "calibration")}
@@ -58,7 +61,7 @@ class Experiment:
             cfg.glue.length if task == "text" else cfg.lm.window if task == "perplexity" else None,
         ]
         samples = [[(s.input, s.label, s.part) for s in split] for split in (splits.calibration, splits.evaluation)]
-        sources = [checkpoint.revision, _own_code(cfg.model.get("_target_")), splits.name, splits.class_names, samples]
+        sources = [checkpoint.revision, _own_code(cfg.model), splits.name, splits.class_names, samples]
         return cls(cfg, task, splits, checkpoint, _digest(settings, sources))
 
     def key(self, recipe: Recipe) -> str:
@@ -96,8 +99,11 @@ def source_digest() -> str:
     return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
 
 
-def _own_code(target: str | None) -> list[str]:
-    """A digest of the user's module or package that defines a custom model."""
+def _own_code(model: DictConfig) -> list[str]:
+    """A digest of the user's config file, module or package that defines the model."""
+    if model.library == "openmmlab" and (config := Path(model.name).expanduser()).is_file():
+        return [xxhash.xxh3_64_hexdigest(config.read_bytes())]
+    target = model.get("_target_")
     if not target or target.startswith("quantlib_tasks."):
         return []
     if "" not in sys.path:

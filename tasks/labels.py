@@ -4,21 +4,20 @@ import re
 from collections.abc import Sequence
 
 
-def _plain(name: object) -> str:
-    return re.sub(r"[\W_]+", " ", str(name).lower()).strip()
+def plain_name(name: object) -> str:
+    """Without letter case and separators, and a whole number as just its digits."""
+    text = str(name).strip().lower()
+    return str(int(float(text))) if re.fullmatch(r"-?\d+(\.0*)?", text) else re.sub(r"[\s_/-]", "", text)
 
 
 def are_placeholders(names: Sequence[str]) -> bool:
-    return all(re.fullmatch(r"(label )?\d+", _plain(name)) for name in names)
+    return all(re.fullmatch(r"(label)?\d*", plain_name(name)) for name in names)
 
 
 def by_name(classes: Sequence[str], outputs: Sequence[str]) -> list[int] | None:
     """The output with each class's name, or else with its number, if every class has one."""
-    for names in (list(map(_plain, outputs)), list(map(str, range(len(outputs))))):
-        wanted = [
-            _plain(re.sub(r"^0*(\d+)(\.0*)?$", r"\1", str(name))) if "-" not in str(name)[:1] else name
-            for name in classes
-        ]
+    wanted = list(map(plain_name, classes))
+    for names in (list(map(plain_name, outputs)), list(map(str, range(len(outputs))))):
         if all(names.count(name) == 1 for name in wanted):
             return [names.index(name) for name in wanted]
     return None
@@ -30,7 +29,7 @@ def mismatch(classes: Sequence[str], outputs: Sequence[str]) -> ValueError:
 
     strangers = [name for name in classes if by_name([name], outputs) is None] or classes
     return ValueError(
-        f"The data's classes ({listed(strangers)}) do not match the model's {len(outputs)} outputs ({listed(outputs)}). "
+        f"The data's classes ({listed(strangers)}) are not among the {len(outputs)} outputs ({listed(outputs)}). "
         "Name the outputs in order with model.labels=[...]."
     )
 

@@ -83,7 +83,7 @@ class TextClassification(TextTask):
         scores: Scores = {}
         if self.splits.is_labelled:
             truth, predictions = self.labels, np.array([outcome.prediction for outcome in outcomes])
-            metrics = ("pearson", "spearman") if self.is_regression else ("accuracy",)
+            metrics: tuple[str, ...] = ("pearson", "spearman") if self.is_regression else ("accuracy",)
             if self.glue_task and not self.is_regression:
                 # F1 is about GLUE's positive class, wherever the model has it.
                 truth = np.array([sample.label for sample in self.splits.evaluation])

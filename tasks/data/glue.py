@@ -25,12 +25,25 @@ class GlueTask:
 _PAIR = ("sentence1", "sentence2")
 _ENTAILMENT = ("entailment", "not_entailment")
 TASKS = {
-    "cola": GlueTask("CoLA", ("sentence",), "label", ("unacceptable", "acceptable"), ("matthews",), header=("source", "label", "note", "sentence")),
+    "cola": GlueTask(
+        "CoLA",
+        ("sentence",),
+        "label",
+        ("unacceptable", "acceptable"),
+        ("matthews",),
+        header=("source", "label", "note", "sentence"),
+    ),
     "sst2": GlueTask("SST-2", ("sentence",), "label", ("negative", "positive")),
-    "mrpc": GlueTask("MRPC", ("#1 string", "#2 string"), "quality", ("not_equivalent", "equivalent"), ("accuracy", "f1")),
+    "mrpc": GlueTask(
+        "MRPC", ("#1 string", "#2 string"), "quality", ("not_equivalent", "equivalent"), ("accuracy", "f1")
+    ),
     "stsb": GlueTask("STS-B", _PAIR, "score", (), ("pearson", "spearman")),
-    "qqp": GlueTask("QQP", ("question1", "question2"), "is_duplicate", ("not_duplicate", "duplicate"), ("accuracy", "f1")),
-    "mnli": GlueTask("MNLI", _PAIR, "gold_label", ("entailment", "neutral", "contradiction"), parts=("matched", "mismatched")),
+    "qqp": GlueTask(
+        "QQP", ("question1", "question2"), "is_duplicate", ("not_duplicate", "duplicate"), ("accuracy", "f1")
+    ),
+    "mnli": GlueTask(
+        "MNLI", _PAIR, "gold_label", ("entailment", "neutral", "contradiction"), parts=("matched", "mismatched")
+    ),
     "qnli": GlueTask("QNLI", ("question", "sentence"), "label", _ENTAILMENT),
     "rte": GlueTask("RTE", _PAIR, "label", _ENTAILMENT),
 }
@@ -47,7 +60,9 @@ def task_name(name: str) -> str:
 def _parse_label(value: Any, task: GlueTask, source: object) -> float | int:
     text = str(value).strip().lower()
     if text in ("-1", "-1.0", ""):
-        raise ValueError(f"{source} has rows without labels, as GLUE's test split does. Use the validation (dev) split.")
+        raise ValueError(
+            f"{source} has rows without labels, as GLUE's test split does. Use the validation (dev) split."
+        )
     if text in task.class_names:
         return task.class_names.index(text)
     try:

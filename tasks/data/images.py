@@ -8,7 +8,7 @@ from PIL import Image, ImageOps
 
 
 def open_image(source: Path | bytes, *, upright: bool = False) -> Image.Image:
-    """In RGB, whatever the file's mode and name. `upright` follows a camera's EXIF rotation, which benchmarks ignore."""
+    """In RGB, whatever the file's mode and name. `upright` follows EXIF rotation, which benchmarks ignore."""
     try:
         with Image.open(source if isinstance(source, Path) else io.BytesIO(source)) as stored:
             image = ImageOps.exif_transpose(stored) if upright else stored

@@ -63,7 +63,9 @@ def _find_header(
 ) -> tuple[int, str, list[str]]:
     """The first line of data, the separator and the column names."""
     filled = [(number, line) for number, line in enumerate(lines) if line.strip()][:_MAX_TITLE_LINES]
-    splits = [(number, mark, next(csv.reader([line], delimiter=mark))) for number, line in filled for mark in SEPARATORS]
+    splits = [
+        (number, mark, next(csv.reader([line], delimiter=mark))) for number, line in filled for mark in SEPARATORS
+    ]
     for number, mark, cells in splits:
         if _has_columns(names := [cell.strip().lower() for cell in cells], wanted):
             return number + 1, mark, names

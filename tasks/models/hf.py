@@ -3,13 +3,12 @@
 from typing import Any
 
 import transformers
-from torch import nn
 
 from ..checkpoints import Checkpoint
 from .weights import read_weights
 
 
-def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> nn.Module:
+def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     """Load `kind`, an Auto class. A checkpoint that leaves some weights random is refused."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

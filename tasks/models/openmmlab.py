@@ -16,7 +16,7 @@ from torch import nn
 from quantlib.errors import unknown
 
 from ..checkpoints import Checkpoint
-from ..errors import Unavailable, first_line
+from ..errors import Unavailable, first_line, missing_extra
 from . import mmcv_ops, openmmlab_weights
 from .weights import load_weights
 
@@ -40,7 +40,7 @@ def require(package: str) -> ModuleType:
                 importlib.import_module(f"{package}.{part}")
     except ModuleNotFoundError as error:
         missing = str(error.name).partition(".")[0]
-        raise Unavailable(f"This model needs {missing}: pip install 'quantlib-fp8[openmmlab]'") from error
+        raise missing_extra(f"Importing {missing}", "openmmlab") from error
     except ImportError as error:
         if "cannot open shared object file" not in str(error):
             raise

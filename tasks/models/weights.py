@@ -42,4 +42,6 @@ def load_weights(model: nn.Module, weights: Mapping[str, Tensor], source: object
     missing = [key for key in missing if id(tensors[key]) not in loaded and not key.endswith("num_batches_tracked")]
     if missing or unexpected:
         problem = f"it lacks {missing[0]}" if missing else f"the model has no {unexpected[0]}"
-        raise ValueError(f"{source} does not fit the model: {problem} ({len(missing)} missing, {len(unexpected)} extra).")
+        raise ValueError(
+            f"{source} does not fit the model: {problem} ({len(missing)} missing, {len(unexpected)} extra)."
+        )

@@ -24,7 +24,7 @@ def format_table() -> pd.DataFrame:
     for layout, reading, name in _ROWS:
         format = get_format(name)
         used = [value for value in format.code_values if value is not None]
-        is_minifloat = not (format.is_integer or format.tapers)
+        is_minifloat = not (format.is_integer or format.taper)
         rows.append(
             {
                 "layout": layout,

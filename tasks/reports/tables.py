@@ -96,9 +96,10 @@ def _with_means(rows: list[Row]) -> list[tuple[str, list[Row]]]:
 
 def _sections(table: Mapping[str, Any], rows: list[Row]) -> tuple[dict[str, pd.DataFrame], list[dict[str, Any]]]:
     """The tables to show, by title, and the long form of the same."""
-    columns, long = list(table["columns"]), []
+    columns = list(table["columns"])
     baseline = next((label for label, recipe in table["columns"].items() if recipe == "fp32"), None)
     scores, deltas, others = [], [], defaultdict(list)
+    long: list[dict[str, Any]] = []
     for name, members in _with_means(rows) if table.get("means") else [(row.name, [row]) for row in rows]:
         if members[0].reason:
             scores.append([name, "not run", *[""] * len(columns)])

@@ -1,0 +1,51 @@
+# Each target sets up .venv first. ARGS goes to the runner: make table2 ARGS="eval.limit=200"
+PYTHON ?= python3
+BIN := .venv/bin
+RUN := $(BIN)/python tasks/run.py
+TABLES := $(basename $(notdir $(wildcard conf/table/*.yaml)))
+
+.PHONY: install test lint finetune bench regress baseline claims replicate publish $(TABLES)
+
+install: .venv/.openmmlab
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# The stamp's name is the extra that it installs. PINNED=1 takes the versions that made the published results.
+.venv/.openmmlab .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet $(if $(PINNED),--constraint constraints.txt) --editable '.[openmmlab,$*]'
+	@# OpenCV's desktop build needs libGL, which servers often lack.
+	@$(BIN)/python -c 'import cv2' 2>/dev/null || $(BIN)/python -m pip install --quiet --force-reinstall --no-deps opencv-python-headless
+	@touch $@ .venv/.openmmlab
+
+$(TABLES): install
+	@$(RUN) table=$@ $(ARGS)
+
+finetune: install
+	@$(BIN)/python -m quantlib_tasks.finetune $(ARGS)
+
+replicate: $(TABLES)
+	@$(MAKE) --no-print-directory claims
+
+claims: install
+	@$(BIN)/python -m quantlib_tasks.reports.claims $(patsubst output=%,%,$(filter output=%,$(ARGS)))
+
+publish: install
+	@$(BIN)/python -m quantlib_tasks.reports.publish $(ARGS)
+
+regress: install
+	@$(BIN)/python -m quantlib_tasks.reports.regress $(ARGS)
+
+baseline: install
+	@$(BIN)/python -m quantlib_tasks.reports.regress --update $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(ARGS)

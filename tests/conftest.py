@@ -1,0 +1,24 @@
+import os
+
+# The tensors here are small, and on a busy machine idle threads spin for longer than the work takes.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+import pytest
+import torch
+from hypothesis import settings
+
+from quantlib_conf.format import register
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+register()
+torch.set_num_threads(1)
+
+
+@pytest.fixture(autouse=True)
+def isolated(monkeypatch, tmp_path):
+    """No test sees the user's data, weights or fine-tuned checkpoints unless it asks for them."""
+    monkeypatch.delenv("QUANTLIB_DATA", raising=False)
+    monkeypatch.delenv("QUANTLIB_WEIGHTS", raising=False)
+    monkeypatch.setenv("QUANTLIB_CACHE", str(tmp_path / "cache"))
+    torch.manual_seed(0)

@@ -1,0 +1,87 @@
+"""Small models, and plain references that share no code with the library's flow."""
+
+import itertools
+
+import torch
+import transformers
+from torch import nn
+
+import quantlib as ql
+
+FP8 = ("e5m2", "e4m3", "e3m4", "e2m5")
+
+
+class Wrap(nn.Module):
+    """A model made of a function and the parts that it uses."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def trained(norm):
+    """Give a norm statistics that are far from the identity."""
+    with torch.no_grad():
+        for name in ("weight", "running_var"):
+            if getattr(norm, name) is not None:
+                getattr(norm, name).uniform_(0.5, 2)
+        for name in ("bias", "running_mean"):
+            if getattr(norm, name) is not None:
+                getattr(norm, name).normal_()
+    return norm
+
+
+def cnn():
+    layers = [nn.Conv2d(3, 40, 3, padding=1, bias=False), trained(nn.BatchNorm2d(40)), nn.ReLU()]
+    layers += [nn.Conv2d(40, 40, 3, groups=40), nn.ConvTranspose2d(40, 8, 2, 2), nn.AdaptiveAvgPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 10)).eval(), torch.randn(6, 3, 8, 8)
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(16, 2, 32, batch_first=True)
+    return nn.TransformerEncoder(layer, 1).eval(), torch.randn(6, 5, 16)
+
+
+def gpt():
+    sizes = {"n_layer": 1, "n_embd": 32, "n_head": 2, "vocab_size": 99, "n_positions": 32}
+    config = transformers.GPT2Config(**sizes, use_cache=False, bos_token_id=0, eos_token_id=0)
+    return transformers.GPT2LMHeadModel(config).eval(), torch.randint(99, (6, 7))
+
+
+MODELS = [cnn, encoder, gpt]
+
+
+@torch.no_grad()
+def run(model, *args, **kwargs):
+    output = model(*args, **kwargs)
+    return getattr(output, "logits", output)
+
+
+def minmax(x, name):
+    return ql.fake_quantize(x, name, x.abs().max() / ql.get_format(name).target)
+
+
+def with_weight(layer, x, weight):
+    return torch.func.functional_call(layer, {"weight": weight}, (x,)).detach()
+
+
+def pair_errors(layer, x, names):
+    """Each pair's output MSE, by running the layer itself."""
+    weight, exact = layer.weight.detach(), run(layer, x)
+    return {
+        (a, b): float((with_weight(layer, minmax(x, a), minmax(weight, b)) - exact).double().square().mean())
+        for a, b in itertools.product(names, names)
+    }
+
+
+def relative_error(output, reference):
+    return float((output - reference).norm() / reference.norm())
+
+
+def formats_of(plan, index=0):
+    return plan.sites[index].input.format, plan.sites[index].weight.format
