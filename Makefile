@@ -40,7 +40,7 @@ baseline: install
 	@$(BIN)/python -m quantlib_tasks.reports.regress --update $(ARGS)
 
 test: .venv/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

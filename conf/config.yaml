@@ -48,6 +48,7 @@ format:
   percentile: null
   per_channel: null
   per_token: null
+  exact_pixels: null
   smoothing: null
   compensation: null
   bias_correction: null
@@ -83,6 +84,8 @@ glue:
 
 lm:
   window: 1024
+  limit: null    # windows to evaluate on, in place of eval.limit
+  samples: null  # windows to calibrate on, in place of calibration.samples
 
 finetune:
   tasks: [cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batches import Feed, ForwardFunction, MaskFunction, call_model, limited
+from .batches import Feed, ForwardFunction, MaskFunction, call_model, limited, size_of
 from .folding import find_folds
 from .modules import eager, fingerprint, light_copy
 from .observers import Distribution, Observer, Rows, RowSampler
@@ -61,14 +61,14 @@ class Calibration:
 
 class _Recorder:
     def __init__(self, rows: int, seed: int) -> None:
-        self.rows, self.seed, self.batch = rows, seed, 0
+        self.rows, self.seed, self.batch, self.is_one_sample = rows, seed, 0, False
         self.inputs: dict[Place, Observer] = defaultdict(Observer)
         self.others: dict[Place, Observer] = defaultdict(Observer)
         self.samplers: dict[Place, RowSampler] = {}
 
     def __call__(self, place: Place, layer: str, sighting: Sighting) -> None:
         for observers, x in ((self.inputs, sighting.pixels), (self.others, sighting.other)):
-            if x is not None and not math.isfinite(observers[place].add(x, self.batch)):
+            if x is not None and not math.isfinite(observers[place].add(x, self.batch, self.is_one_sample)):
                 cause = "NaN" if x.isnan().any() else "Inf"
                 raise ValueError(f"The input of layer {layer!r} holds {cause} in calibration batch {self.batch}.")
         if sighting.fetch and self.rows:
@@ -129,7 +129,8 @@ def calibrate(
         except (RuntimeError, AttributeError, AssertionError):
             if not (is_folded or channels_last):
                 raise
-    for recorder.batch, batch in enumerate(stream, 1):
+    for batch in stream:
+        recorder.batch, recorder.is_one_sample = recorder.batch + 1, size_of(batch) == 1
         watcher.run(feed, batch)
     sites, skipped = _summarise(watcher, recorder)
     total_macs = sum(found.macs for found in watcher.found.values()) / watcher.samples

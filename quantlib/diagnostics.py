@@ -7,7 +7,7 @@ import torch
 from .calibration import Calibration
 from .operations import multiply_rows
 from .plan import Plan
-from .rounding import effective_matrix, round_input
+from .rounding import effective_matrix, site_input
 from .search import energy
 
 if TYPE_CHECKING:
@@ -25,8 +25,7 @@ def layer_errors(calibration: Calibration, plan: Plan) -> "pd.DataFrame":
     for site in plan.sites:
         if (seen := calibration.sites.get(site.layer)) and seen.rows:
             x, matrix, shares = seen.rows.values.float(), seen.matrix(), seen.rows.shares
-            smoothing = None if site.smoothing is None else site.smoothing.to(x.device)
-            rounded = round_input(x, site.input, -1, smoothing, site.seed)
+            rounded = site_input(site, x, seed=site.seed)
             from_both = multiply_rows(rounded, effective_matrix(site, matrix) - matrix)
             from_input = multiply_rows(rounded.sub_(x), matrix)
             from_both += from_input if site.bias_shift is None else from_input + site.bias_shift.to(x.device)

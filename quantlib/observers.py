@@ -10,6 +10,8 @@ from torch import Tensor
 
 from .histogram import Histogram
 
+_IMAGE_CHANNELS = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Distribution:
@@ -17,7 +19,9 @@ class Distribution:
     counts: Tensor
     peak: float  # the exact largest magnitude
     channel_peaks: Tensor
+    partial_peaks: Tensor  # the same from half of the samples, so that the other half can test what is fitted to them
     batch_peaks: tuple[float, ...]
+    bounds: Tensor | None  # each channel's least and greatest value, if there are as few channels as an image has
 
     @classmethod
     def of(cls, x: Tensor) -> "Distribution":
@@ -34,26 +38,40 @@ class Distribution:
         return per_value.double() @ self.counts / self.counts.sum()
 
 
+def _larger(peaks: Tensor, earlier: Tensor) -> Tensor:
+    return torch.maximum(peaks, earlier) if peaks.shape == earlier.shape else peaks
+
+
 class Observer:
     def __init__(self) -> None:
         self._histogram = Histogram()
-        self._channel_peaks = torch.zeros(0)
+        self._channel_peaks = self._partial_peaks = torch.zeros(0)
         self._batch_peaks: dict[int, float] = {}
+        self._extremes = torch.zeros(0)  # (-least, greatest)
 
-    def add(self, rows: Tensor, batch: int) -> float:
+    def add(self, rows: Tensor, batch: int, is_one_sample: bool = False) -> float:
         """Take in (rows, channels), and return their peak, which is not finite unless every value is."""
-        peaks = self._histogram.add(rows)
-        is_same_width = peaks.shape == self._channel_peaks.shape
-        self._channel_peaks = torch.maximum(peaks, self._channel_peaks) if is_same_width else peaks
-        peak = float(peaks.max())
+        cut = len(rows) * (batch % 2 == 0) if is_one_sample and batch else (len(rows) + 1) // 2
+        halves = [self._histogram.add(half) for half in (rows[:cut], rows[cut:]) if len(half)]
+        if cut:
+            self._partial_peaks = _larger(halves[0], self._partial_peaks)
+        if rows.shape[1] <= _IMAGE_CHANNELS:
+            least, greatest = (
+                torch.stack([torch.stack(column.aminmax()) for column in rows.T.contiguous()]).float().cpu().T
+            )
+            self._extremes = _larger(torch.stack([-least, greatest]), self._extremes)
+        peaks = _larger(halves[0], halves[-1])
+        self._channel_peaks, peak = _larger(peaks, self._channel_peaks), float(peaks.max())
         self._batch_peaks[batch] = max(peak, self._batch_peaks.get(batch, 0.0))
         return peak
 
     def distribution(self) -> Distribution:
         values, counts = map(torch.from_numpy, self._histogram.occupied())
-        peaks = tuple(self._batch_peaks.values())
+        peak = max(batch_peaks := tuple(self._batch_peaks.values()))
+        partial_peaks = self._partial_peaks if len(self._partial_peaks) else self._channel_peaks
+        bounds = self._extremes * torch.tensor([[-1], [1]]) if len(self._extremes) else None
         return Distribution(
-            values.clamp(-max(peaks), max(peaks)), counts.double(), max(peaks), self._channel_peaks, peaks
+            values.clamp(-peak, peak), counts.double(), peak, self._channel_peaks, partial_peaks, batch_peaks, bounds
         )
 
 

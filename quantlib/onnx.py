@@ -18,6 +18,7 @@ from .operations import Call, from_matrix
 from .packed import pack
 from .plan import Plan, Quantization, Site
 from .rewrite import Quantizer, plan_of, route, standard_module
+from .rounding import along
 
 OPSET = 21
 # Each of these has the same codes as the ONNX type, and is clipped first where its range is narrower.
@@ -101,6 +102,7 @@ class _Emitter(Quantizer):
             _Constants(site.input),
             _Constants(site.weight, int(site.place.kind == "conv_transpose"), offset_weights),
         )
+        self.offset = None if site.offset is None or site.smoothing is None else site.offset / site.smoothing
         self.codes = None
         if site.owns_weight and site.place.parameter:
             parameter = model.get_parameter(site.place.parameter)
@@ -112,9 +114,13 @@ class _Emitter(Quantizer):
     def multiply(self, call: Call) -> Tensor:
         site, x = self.site, call.input
         if site.smoothing is not None:
-            x = x / site.smoothing.view(-1, *[1] * (-1 - call.channel_axis))
+            x = x / along(site.smoothing, call.channel_axis)
+        if self.offset is None:
+            x = self.left.round(x)
+        else:
+            x = self.left.round(x - (offset := along(self.offset, call.channel_axis))) + offset
         weight = self.right.round(call.weight) if self.codes is None else self.right.decode(self.codes)
-        return self.corrected(call.run(self.left.round(x), weight), call)
+        return self.corrected(call.run(x, weight), call)
 
 
 def export_onnx(quantized: nn.Module, example: Any, path: str | Path, *, signed_weights: bool = False) -> None:

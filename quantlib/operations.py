@@ -34,7 +34,6 @@ STANDARD_KINDS: dict[type[nn.Module], str] = {
     **dict.fromkeys([nn.Conv1d, nn.Conv2d, nn.Conv3d], "conv"),
     **dict.fromkeys([nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d], "conv_transpose"),
 }
-WEIGHTLESS_KINDS = ("product", "activation")
 
 
 def standard_kind(module: nn.Module) -> str | None:

@@ -71,6 +71,7 @@ class Site:
     input: Quantization
     weight: Quantization | None = None
     seed: int | None = None  # for stochastic rounding
+    offset: Tensor | None = None  # per input channel: the value that the code 0 stands for
     smoothing: Tensor | None = None  # per input channel: divides the input and multiplies the weight
     codes: Tensor | None = None  # of the weight matrix, where they are not the nearest ones
     bias_shift: Tensor | None = None

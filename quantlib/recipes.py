@@ -9,7 +9,7 @@ from .errors import unknown
 from .formats import FORMAT_NAMES, Format, get_format
 
 SCOPES = ("attention", "extra")
-_SCALE_RULES = ("minmax", "moving_average", "percentile", "clip", "ofmr", "one")
+_SCALE_RULES = ("minmax", "moving_average", "percentile", "clip", "guarded_clip", "ofmr", "one")
 _CHOICES = {
     "selector": ("output_mse", "resolution", "log_resolution"),
     "input_scale": _SCALE_RULES,
@@ -36,6 +36,7 @@ class Recipe:
     percentile: float = 99.99
     per_channel: bool = False
     per_token: bool = False
+    exact_pixels: bool = False
     smoothing: bool = False
     compensation: bool = False
     bias_correction: bool = False
@@ -142,8 +143,9 @@ RECIPES = {
         Recipe(
             "auto",
             ("int8", "uint8", "e2m5", "e3m4", "e4m3fn"),
-            input_scale="clip",
+            input_scale="guarded_clip",
             per_channel=True,
+            exact_pixels=True,
             smoothing=True,
             compensation=True,
             bias_correction=True,

@@ -1,4 +1,6 @@
-"""Three ways to lower a layer's error at the same 8 bits: smoothing, compensated rounding and bias correction."""
+"""Ways to lower a layer's error at the same 8 bits: exact pixels, smoothing, compensation and bias correction."""
+
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -10,23 +12,35 @@ from .observers import Distribution, Rows
 from .operations import by_group, multiply_rows, per_column
 from .plan import Quantization, Site
 from .recipes import Recipe
-from .rounding import effective_matrix, matrix_scale, round_input, round_matrix
+from .rounding import effective_matrix, matrix_scale, round_input, round_matrix, site_input
 from .scales import Operand, candidates
 
 _STRENGTHS = (0.0, 0.35, 0.7, 1.0)
 _PROBE_ROWS = 256
 _PEAK_FLOOR = 0.5
-_DAMPING = 0.1
+_DAMPING = 0.3
 _BLOCK = 128
+
+
+def pixel_steps(rows: Rows, input: Distribution) -> Tensor | None:
+    """Each channel's step, if the input is a normalised 8-bit image, which rounding to another grid would only blur."""
+    if input.bounds is None or not (steps := (input.bounds[1] - input.bounds[0]) / 255).all():
+        return None
+    x = rows.values.float().cpu()
+    levels = (x - input.bounds[0]) / steps
+    # Zeros are the convolution's padding.
+    return steps if (levels - levels.round())[x != 0].abs().le(0.1).all() else None
 
 
 def smoothing_factors(rows: Rows, matrix: Tensor, input: Distribution, recipe: Recipe) -> Tensor | None:
     """Move range from the input's channels into the weight's columns, as far as lowers the estimated error."""
-    peaks = input.channel_peaks.to(matrix.device)
-    if not input.peak:
+    # A channel that has been quiet may not stay so. With the factors from half of the samples and the range from all,
+    # such surprises count against smoothing here, instead of being clipped later.
+    peaks = input.partial_peaks.to(matrix.device)
+    if not peaks.any():
         return None
-    # A channel that was quiet during calibration may not stay so.
-    peaks = (peaks + _PEAK_FLOOR * peaks[peaks > 0].median()) / input.peak
+    peaks = peaks / peaks.max()
+    peaks += _PEAK_FLOOR * peaks.square().mean().sqrt()
     every = max(len(rows.values) // _PROBE_ROWS, 1)
     x, shares = rows.values[::every].float(), rows.shares[::every]
     probe = matrix[:, :: max(matrix.shape[1] // _PROBE_ROWS, 1)].contiguous()
@@ -40,7 +54,7 @@ def smoothing_factors(rows: Rows, matrix: Tensor, input: Distribution, recipe: R
     def noise(factors: Tensor) -> float:
         """As if rounding errors were independent, which takes no matrix product."""
         top = float((input.channel_peaks / factors.cpu()).max())
-        ranged = Operand(Distribution(input.values, input.counts, top, input.channel_peaks, (top,)))
+        ranged = Operand(replace(input, peak=top))
         inputs = candidates(ranged, recipe.candidates, "minmax", recipe)
         columns = per_column(factors, probe)
         moved = probe * columns
@@ -94,7 +108,7 @@ def compensated_codes(rows: Rows, matrix: Tensor, how: Quantization, centred: bo
 def bias_shift(site: Site, rows: Rows, matrix: Tensor) -> Tensor:
     """The mean of what quantization takes from each output channel."""
     x, shares = rows.values.float(), rows.shares / rows.shares.sum()
-    rounded = round_input(x, site.input, -1, None if site.smoothing is None else site.smoothing.to(x.device))
+    rounded = site_input(site, x)
     exact_mean, rounded_mean = (torch.tensordot(shares, side, 1)[None] for side in (x, rounded))
     weight = effective_matrix(site, matrix)
     return (multiply_rows(exact_mean - rounded_mean, weight) + multiply_rows(exact_mean, matrix - weight))[0].cpu()

@@ -17,7 +17,7 @@ from .modules import Forward, close_fast_paths, eager, fingerprint, holder, ligh
 from .operations import Call, from_matrix, standard_kind, to_matrix
 from .plan import Place, Plan, Site
 from .recipes import Recipe, get_recipe
-from .rounding import effective_matrix, round_input, scale_from
+from .rounding import along, effective_matrix, round_input, scale_from, site_input
 from .selection import select
 
 _PLAN_ATTRIBUTE = "quantlib_plan"
@@ -30,7 +30,9 @@ class Quantizer:
         self.site, self.calls = site, 0
 
     def on(self, device: torch.device) -> Site:
-        vectors = {name: x for name in ("smoothing", "bias_shift") if (x := getattr(self.site, name)) is not None}
+        vectors = {
+            name: x for name in ("offset", "smoothing", "bias_shift") if (x := getattr(self.site, name)) is not None
+        }
         if any(x.device != device for x in vectors.values()):
             with torch.inference_mode(False):
                 self.site = replace(self.site, **{name: x.to(device) for name, x in vectors.items()})
@@ -44,7 +46,7 @@ class Quantizer:
 
     def input(self, x: Tensor, axis: int) -> Tensor:
         site = self.site if self.site.smoothing is None else self.on(x.device)
-        return round_input(x, site.input, axis, site.smoothing, self.seed())
+        return site_input(site, x, axis, self.seed())
 
     def multiply(self, call: Call) -> Tensor:
         site, weight = self.on(call.input.device), call.weight
@@ -64,7 +66,7 @@ class Quantizer:
     def corrected(self, output: Tensor, call: Call) -> Tensor:
         if self.site.bias_shift is None:
             return output
-        return output + self.site.bias_shift.to(output.dtype).view(-1, *[1] * (-1 - call.channel_axis))
+        return output + along(self.site.bias_shift.to(output.dtype), call.channel_axis)
 
 
 class QuantizedInput(Forward):

@@ -19,19 +19,32 @@ def generator_for(seed: int | None, device: torch.device) -> torch.Generator | N
     return None if seed is None else torch.Generator(device).manual_seed(seed % 2**63)
 
 
+def along(per_channel: Tensor, axis: int) -> Tensor:
+    """Shaped to broadcast along `axis`, counted from the end."""
+    return per_channel.view(-1, *[1] * (-1 - axis))
+
+
 def round_input(
     x: Tensor, how: Quantization, axis: int = -1, smoothing: Tensor | None = None, seed: int | None = None
 ) -> Tensor:
     """`axis`, counted from the end, is the one that the site sums over."""
     format, scale, generator = get_format(how.format), how.scale, generator_for(seed, x.device)
     if smoothing is not None:
-        smoothing = smoothing.view(-1, *[1] * (-1 - axis))
+        smoothing = along(smoothing, axis)
         if scale is None or format.block:
             return (round_input(x / smoothing, how, axis, None, seed) * smoothing).to(x.dtype)
         scale = smoothing * scale
     elif scale is None and not format.block and x.numel():
         scale = scale_from(x.detach().abs().nan_to_num(0, 0).amax(axis, keepdim=True), how.format)
     return codecs.simulate(x, format, scale, axis, generator)
+
+
+def site_input(site: Site, x: Tensor, axis: int = -1, seed: int | None = None) -> Tensor:
+    smoothing = None if site.smoothing is None else site.smoothing.to(x.device)
+    if site.offset is None:
+        return round_input(x, site.input, axis, smoothing, seed)
+    offset = along(site.offset.to(x.device), axis)
+    return (round_input(x - offset, site.input, axis, smoothing, seed) + offset).to(x.dtype)
 
 
 def matrix_scale(how: Quantization, matrix: Tensor) -> float | Tensor | None:

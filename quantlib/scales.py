@@ -15,6 +15,8 @@ from .recipes import Recipe
 from .rounding import scale_from
 
 _CLIP_RATIOS = torch.arange(100, 20, -1) / 100
+_GUARDED_RATIOS = 2 ** (torch.arange(-16, 17) / 8)
+_SURPRISE, _SURPRISE_CHANCE = 2, 0.005
 _OFMR_EXPONENTS = sorted(range(-5, 6), key=abs)  # a tie goes to the one nearest the centre
 
 
@@ -78,6 +80,13 @@ def _clip(operand: Operand, format: Format, recipe: Recipe) -> list[float]:
     return [float(tops[rounding_error(operand.distribution, format, scale_from(tops, format.name)).argmin()])]
 
 
+def _guarded_clip(operand: Operand, format: Format, recipe: Recipe) -> list[float]:
+    """Like `_clip`, but expecting the odd input beyond the calibrated range, so it may leave headroom instead."""
+    scales = scale_from(tops := _GUARDED_RATIOS * operand.peak, format.name)
+    usual, surprising = (rounding_error(operand.distribution, format, scales / gain) for gain in (1, _SURPRISE))
+    return [float(tops[(usual + _SURPRISE_CHANCE * _SURPRISE**2 * surprising).argmin()])]
+
+
 def _ofmr(operand: Operand, format: Format, recipe: Recipe) -> list[float]:
     centre = format.target if format.name == "hif8" and not operand.per_channel else operand.peak
     return [centre * 2.0**exponent for exponent in _OFMR_EXPONENTS]
@@ -89,6 +98,7 @@ SCALE_RULES: dict[str, Callable[[Operand, Format, Recipe], list[float]]] = {
     "moving_average": _moving_average,
     "percentile": _percentile,
     "clip": _clip,
+    "guarded_clip": _guarded_clip,
     "ofmr": _ofmr,
 }
 

@@ -1,114 +1,27 @@
 """From a calibration and a recipe to a plan."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Any
 
 import torch
-import xxhash
 from torch import Tensor
 
-from . import refinements, search
+from . import search
 from .batches import limited
-from .calibration import Calibration, Observation
+from .calibration import Calibration
+from .contest import Contest
 from .errors import unknown
-from .formats import Format, get_format
-from .observers import Distribution, Rows
-from .operations import WEIGHTLESS_KINDS
-from .plan import Place, Plan, Site
+from .formats import Format
+from .observers import Rows
+from .plan import Place, Plan
 from .recipes import Recipe, get_recipe, matches
-from .rounding import smoothed
-from .scales import Operand, candidates
-from .selectors import SELECTORS, tensor_error
 from .watching import Sighting, Watcher
 
 _SCOPE_OF = {"product": "attention", "activation": "extra"}
 _STREAMED_ELEMENTS = 1 << 23
 
 
-class _Contest:
-    """One site's candidates under one recipe, as seen after any smoothing."""
-
-    def __init__(self, seen: Observation, recipe: Recipe) -> None:
-        self.seen, self.recipe, kind = seen, recipe, seen.place.kind
-        self.smoothing: Tensor | None = None
-        matrix, distribution = None if kind in WEIGHTLESS_KINDS else seen.matrix(), seen.input
-        if recipe.smoothing and matrix is not None:
-            assert distribution is not None
-            self.smoothing = refinements.smoothing_factors(self.rows(), matrix, distribution, recipe)
-            if self.smoothing is not None:
-                matrix, distribution = smoothed(matrix, self.smoothing), self._smoothed_input(distribution)
-        dynamic = recipe.per_token and kind in ("linear", "product", "unseen")
-        is_static = not dynamic and any(not get_format(name).block for name in recipe.candidates)
-        if distribution is None and is_static and recipe.input_scale != "one":
-            raise ValueError(f"{recipe.name} needs calibration batches to set the scales of its inputs.")
-        input = Operand(distribution)
-        inputs = candidates(input, recipe.candidates, recipe.input_scale, recipe, dynamic)
-        if matrix is not None:
-            weight = Operand(matrix, recipe.per_channel and kind != "unseen")
-            weights = candidates(weight, recipe.weight_candidates or recipe.candidates, recipe.weight_scale, recipe)
-        else:
-            weight = Operand(seen.other or distribution)
-            weights = candidates(weight, recipe.candidates, recipe.input_scale, recipe, dynamic)
-        families = {how: get_format(how.format).is_integer for how in (*inputs, *weights)}
-        pairs = [(a, b) for a in inputs for b in weights if not recipe.same_family or families[a] == families[b]]
-        if not pairs:
-            raise ValueError(
-                f"same_family leaves layer {seen.layer!r} no pair of formats: one side is INT and the other FP."
-            )
-        self.pairs = SELECTORS[recipe.selector](pairs, input, weight)
-        if matrix is None and len(self.pairs) > 1:
-            errors = {a: tensor_error(input, a) for a in inputs} | {b: tensor_error(weight, b) for b in weights}
-            self.pairs = [min(self.pairs, key=lambda pair: errors[pair[0]] + errors[pair[1]])]
-
-    def _smoothed_input(self, input: Distribution) -> Distribution:
-        """The shape comes from the sampled rows, and the peak from all the data."""
-        assert self.smoothing is not None
-        peak = float((input.channel_peaks / self.smoothing).max())
-        batch_peaks = tuple(own * peak / input.peak for own in input.batch_peaks)
-        sampled = Distribution.of(self.rows().values)
-        values = torch.cat([sampled.values, torch.tensor([-peak if input.is_signed else peak])])
-        return Distribution(
-            values, torch.cat([sampled.counts, torch.ones(1)]), peak, input.channel_peaks / self.smoothing, batch_peaks
-        )
-
-    def rows(self, rows: Rows | None = None) -> Rows:
-        if (rows := rows or self.seen.rows) is None:
-            raise ValueError(
-                f"{self.recipe.name} needs each layer's input rows: calibrate on batches, with rows above 0."
-            )
-        return (
-            rows
-            if self.smoothing is None
-            else replace(rows, values=rows.values / self.smoothing.to(rows.values.device))
-        )
-
-    def matrix(self) -> Tensor:
-        return smoothed(self.seen.matrix(), self.smoothing)
-
-    def decide(self) -> Site:
-        seen, recipe, (input, weight) = self.seen, self.recipe, self.pairs[0]
-        if len(self.pairs) > 1:
-            input, weight = search.best_pair(seen.layer, self.rows(), self.matrix(), seen.bias, self.pairs, recipe.loss)
-        seed = (
-            xxhash.xxh32_intdigest(f"{recipe.seed} {seen.layer}".encode()) if recipe.rounding == "stochastic" else None
-        )
-        site = Site(
-            seen.layer, seen.place, seen.callers, seen.owns_weight, seen.macs, seen.reduction, seen.groups,
-            input, None if seen.place.kind == "activation" else weight, seed, self.smoothing,
-        )  # fmt: skip
-        if seen.weight is None:
-            return site
-        if recipe.compensation and not get_format(weight.format).block:
-            site = replace(
-                site, codes=refinements.compensated_codes(self.rows(), self.matrix(), weight, recipe.bias_correction)
-            )
-        if recipe.bias_correction:
-            site = replace(site, bias_shift=refinements.bias_shift(site, seen.rows or self.rows(), seen.matrix()))
-        return site
-
-
-def _streamed_losses(calibration: Calibration, contests: list[_Contest], batches: Iterable[Any]) -> dict[str, Tensor]:
+def _streamed_losses(calibration: Calibration, contests: list[Contest], batches: Iterable[Any]) -> dict[str, Tensor]:
     """Each pair's loss on every input row of the batches."""
     by_place = {contest.seen.place: contest for contest in contests}
     totals = {contest.seen.layer: torch.zeros(len(contest.pairs), dtype=torch.float64) for contest in contests}
@@ -169,7 +82,7 @@ def select(
     if not isinstance(calibration, Calibration):
         raise ValueError(f"Expected the result of calibrate(), not {type(calibration).__name__}.")
     recipes, skipped = _assign(calibration, recipe)
-    contests: Iterable[_Contest] = (_Contest(calibration.sites[layer], own) for layer, own in recipes.items())
+    contests: Iterable[Contest] = (Contest(calibration.sites[layer], own) for layer, own in recipes.items())
     if recipe.search == "exhaustive":
         contests = list(contests)
         if undecided := [contest for contest in contests if len(contest.pairs) > 1]:

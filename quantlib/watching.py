@@ -90,7 +90,7 @@ class Watcher(Handler):
         self.opens_attention, self.watches_extra = "attention" in scope, "extra" in scope
         self.found: dict[Place, Found] = {}
         self.read_elsewhere: set[str] = set()
-        self.batches = self.samples = 0
+        self.samples = 0
         self.mask: Tensor | None = None
 
     @torch.no_grad()
@@ -98,7 +98,7 @@ class Watcher(Handler):
         self.mask = feed.mask_of(batch)
         with entered(None, self):
             feed.forward(self.model, batch)
-        self.batches, self.samples = self.batches + 1, self.samples + size_of(batch)
+        self.samples += size_of(batch)
 
     def parameter_name(self, tensor: Tensor) -> str | None:
         return self.names.get(id(tensor))

@@ -7,7 +7,6 @@ import traceback
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from quantlib.errors import unknown
 from quantlib.recipes import get_recipe, several
 
 from . import settings
@@ -55,12 +54,11 @@ def checked_rows(cfg: DictConfig) -> list[tuple[str, DictConfig]]:
         raise ValueError(f"model.{next(iter(changed))} cannot hold for every row. Pick one with table.models=[NAME].")
     rows = []
     for model in models:
-        if model is not None and model not in settings.options_of("model"):
-            raise unknown("model", model, settings.options_of("model"))
+        options = {} if model is None else settings.model_options(str(model))
         for task in several(cfg.table.get("glue_tasks")):
             own = copy.deepcopy(cfg)
             with open_dict(own):
-                own.model = OmegaConf.merge(base, settings.read_yaml(f"model/{model}") if model else {}, changed)
+                own.model = OmegaConf.merge(base, options, changed)
                 if task:
                     own.glue.task = task_name(task)
             settings.check(own)

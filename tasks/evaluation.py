@@ -84,11 +84,10 @@ def _plans(task: Task, recipes: list[Recipe]) -> Iterator[tuple[Recipe, ql.Plan,
             details = {"select_seconds": time.perf_counter() - start, "mac_share": plan.mac_share}
             yield recipe, plan, details | {"skipped": plan.skipped, "layers": describe_layers(calibration, plan)}
         del calibration
-        gc.collect()
 
 
 @torch.no_grad()
-def _outcomes(task: Task, models: list[nn.Module]) -> list[list[Any]]:
+def outcomes_of(task: Task, models: list[nn.Module]) -> list[list[Any]]:
     """Each sample's outcome under the float model, and then under each of `models`."""
     samples = task.splits.evaluation
     groups = task.groups(samples)
@@ -159,7 +158,7 @@ def evaluate(experiment: Experiment, recipes: list[Recipe], store: Store) -> Non
     at_once = max(int(cfg.eval.memory_gb * 2**30 / model_bytes), 1)
     for start in range(0, max(len(planned), 1), at_once):
         group = planned[start : start + at_once]
-        outcomes = _outcomes(task, [ql.apply(task.model, plan) for _, plan, _ in group])
+        outcomes = outcomes_of(task, [ql.apply(task.model, plan) for _, plan, _ in group])
         reference = task.score(outcomes[0], counts)
         for recipe in recipes if start == 0 else []:
             if not recipe.candidates:

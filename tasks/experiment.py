@@ -58,7 +58,7 @@ class Experiment:
         settings["eval"] = {key: value for key, value in cfg.eval.items() if key != "memory_gb"}
         settings["task"] = [
             task,
-            cfg.glue.length if task == "text" else cfg.lm.window if task == "perplexity" else None,
+            cfg.glue.length if task == "text" else plain(cfg.lm) if task == "perplexity" else None,
         ]
         samples = [[(s.input, s.label, s.part) for s in split] for split in (splits.calibration, splits.evaluation)]
         sources = [checkpoint.revision, _own_code(cfg.model), splits.name, splits.class_names, samples]

@@ -75,7 +75,16 @@ def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: 
         seed=cfg.seed,
         report_to="none",
     )
-    return transformers.Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
+
+    class Trainer(transformers.Trainer):
+        def _get_train_sampler(self, *args: Any) -> Any:
+            # This sampler's random state is not saved, so a resumed run would shuffle differently.
+            sampler = super()._get_train_sampler(*args)
+            sampler.generator = torch.Generator()
+            sampler.set_epoch = lambda epoch: sampler.generator.manual_seed(cfg.seed + epoch)
+            return sampler
+
+    return Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)
 
 
 def finetune_all(cfg: DictConfig) -> None:

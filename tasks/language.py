@@ -10,7 +10,7 @@ from omegaconf import DictConfig
 from torch import Tensor, nn
 
 from .checkpoints import Checkpoint
-from .data.splits import Sample, Splits, draw_calibration
+from .data.splits import Sample, Splits, draw
 from .models import hf
 from .task import Scores, Task, kl_divergence
 from .text import TextTask
@@ -67,8 +67,8 @@ class Perplexity(Task):
 
         self.splits = replace(
             splits,
-            calibration=draw_calibration(windows(calibration, None), cfg),
-            evaluation=windows(evaluation, splits.evaluation[0].label)[: cfg.eval.limit],
+            calibration=draw(windows(calibration, None), cfg.lm.samples or cfg.calibration.samples, cfg.seed),
+            evaluation=windows(evaluation, splits.evaluation[0].label)[: cfg.lm.limit or cfg.eval.limit],
         )
         self.protocol = {"window": min(window, len(evaluation)), "tokens_in_file": len(evaluation)}
         self.prepare = _stack

@@ -21,7 +21,8 @@ def describe_layers(calibration: ql.Calibration, plan: ql.Plan) -> list[dict[str
         seen = calibration.sites[site.layer]
         input, weight = seen.input, seen.other
         if site.smoothing is not None and seen.rows:
-            input = Distribution.of(seen.rows.values[seen.rows.is_uniform].cpu() / site.smoothing)
+            rows = seen.rows.values[seen.rows.is_uniform].cpu()
+            input = Distribution.of((rows if site.offset is None else rows - site.offset) / site.smoothing)
         weight_scale = site.weight and site.weight.scale
         if site.weight and seen.weight is not None:
             matrix = smoothed(seen.matrix(), site.smoothing)

@@ -33,6 +33,8 @@ _COUNTS = {
     "eval.batch_size": (1, 2**16, True),
     "eval.resamples": (1, 10**5, False),
     "glue.length": (4, 2**20, False),
+    "lm.limit": (1, 10**9, True),
+    "lm.samples": (1, 10**7, True),
     "lm.window": (2, 2**20, False),
 }
 EXPORTS = ("safetensors", "onnx")
@@ -45,6 +47,18 @@ def read_yaml(name: str) -> dict[str, Any]:
 
 def options_of(group: str) -> list[str]:
     return list(RECIPE_NAMES) if group == "format" else sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def model_options(model: str) -> dict[str, Any]:
+    """Of a preset, or of a user's own file in the same form."""
+    if model.endswith((".yaml", ".yml")):
+        try:
+            return dict(plain(OmegaConf.load(Path(model).expanduser())))
+        except yaml.YAMLError as error:
+            raise ValueError(f"Cannot read {model}: {' '.join(str(error).split())}") from error
+    if model not in options_of("model"):
+        raise unknown("model", model, options_of("model"))
+    return read_yaml(f"model/{model}")
 
 
 def _keys(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:

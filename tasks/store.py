@@ -1,7 +1,9 @@
 """The result store: one JSON file per result, named by a digest of everything that decides it."""
 
 import json
+import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -42,7 +44,7 @@ class Store:
         if not self.path(name).exists():
             return None
         with suppress(OSError):  # a read-only store still serves
-            self.path(name).touch()
+            os.utime(self.path(name), ns=(time.time_ns(),) * 2)  # finer than the clock that stamps files
         return read_result(self.path(name))
 
     def put(self, name: str, result: Result) -> Result:

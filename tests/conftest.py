@@ -1,3 +1,4 @@
+import gc
 import os
 
 # The tensors here are small, and on a busy machine idle threads spin for longer than the work takes.
@@ -13,6 +14,10 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 register()
 torch.set_num_threads(1)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the runner collects garbage often, and need not look through the libraries each time
 
 
 @pytest.fixture(autouse=True)

@@ -39,7 +39,9 @@ def trained(norm):
 def cnn():
     layers = [nn.Conv2d(3, 40, 3, padding=1, bias=False), trained(nn.BatchNorm2d(40)), nn.ReLU()]
     layers += [nn.Conv2d(40, 40, 3, groups=40), nn.ConvTranspose2d(40, 8, 2, 2), nn.AdaptiveAvgPool2d(2)]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 10)).eval(), torch.randn(6, 3, 8, 8)
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(32, 10)).eval(), (
+        torch.arange(6 * 3 * 64) * 37 % 256 / 64 - 2
+    ).view(3, 6, 8, 8).transpose(0, 1).contiguous()
 
 
 def encoder():

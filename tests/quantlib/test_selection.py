@@ -7,6 +7,7 @@ from torch import nn
 
 import quantlib as ql
 from quantlib.recipes import RECIPES
+from quantlib.rounding import site_input
 from quantlib.scales import SCALE_RULES
 
 from .support import FP8, MODELS, cnn, formats_of, minmax, pair_errors, relative_error, run, with_weight
@@ -206,3 +207,24 @@ def test_a_bad_recipe_names_its_cause(recipe, options, message):
     model, x = cnn()
     with pytest.raises(ValueError, match=message):
         ql.select(ql.calibrate(model, [x]), recipe, **options)
+
+
+@pytest.mark.parametrize("candidates", [["uint8", "e3m4"], ["int8"]])
+def test_auto_keeps_an_8_bit_image_as_it_is(candidates):
+    pixels = torch.randint(256, (4, 3, 16, 16))
+    mean, std = torch.rand(2, 3, 1, 1) + 0.1
+    layer, x = nn.Conv2d(3, 8, 3, padding=1), (pixels / 255 - mean) / std
+    quantized = ql.quantize(layer, [x], "auto", candidates=candidates)
+    site = ql.plan_of(quantized).sites[0]
+    kept = (pixels < 255) | ("uint8" in candidates)  # symmetric INT8 is one level short
+    assert site_input(site, x, -3).sub(x)[kept].abs().max() < 1e-5
+    assert ql.plan_of(ql.quantize(layer, [torch.randn_like(x)], "auto")).sites[0].offset is None
+
+
+def test_auto_survives_channels_that_calibration_found_quiet():
+    layer = nn.Linear(256, 16)
+    x = 0.01 * torch.randn(4000, 256) + (torch.rand(4000, 256) < 0.01) * torch.randn(4000, 256).mul(0.2).add(5)
+    errors = [
+        relative_error(run(ql.quantize(layer, [x[:32]], recipe), x), run(layer, x)) for recipe in ("auto", "int8")
+    ]
+    assert errors[0] < 1.5 * errors[1]

@@ -1,5 +1,5 @@
-name: beyond
-title: The auto recipe and the block formats
+name: blocks
+title: The block formats beside auto
 models: [resnet18, resnet50, mobilenetv2, efficientnet_b3, vit, distilbert, gpt2]
 columns:
   FP32: fp32

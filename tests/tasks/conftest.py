@@ -1,0 +1,19 @@
+import sys
+
+import pytest
+
+from .runner_support import colour_project
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """Work in an empty folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "colournet", raising=False)
+    return tmp_path
+
+
+@pytest.fixture
+def colours(here):
+    return colour_project()

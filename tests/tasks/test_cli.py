@@ -1,0 +1,207 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+import timm
+import torch
+from hydra import compose, initialize_config_module
+from safetensors.torch import load_file, save_file
+
+import quantlib as ql
+from quantlib.recipes import OPTIONS, RECIPES
+from quantlib_tasks import commands, evaluation, settings
+from quantlib_tasks.store import read_result
+
+from .runner_support import quantlib_run, refusal, scores, value
+
+
+def test_every_choice_composes():
+    with initialize_config_module("quantlib_conf", version_base="1.3"):
+        for model in settings.options_of("model"):
+            own = {"custom": ["model._target_=a.b"], "timm": ["model.name=a"], "hf": ["model.name=a"]}.get(model, [])
+            settings.check(compose("config", [f"model={model}", *own]))
+        for name in RECIPES:
+            assert settings.recipe_from(compose("config", [f"format={name}"])) == RECIPES[name]
+        for table in settings.options_of("table"):
+            cfg = compose("config", [f"table={table}"])
+            assert len(commands.checked_rows(cfg)) == len(cfg.table.models) * len(cfg.table.get("glue_tasks", [0]))
+            recipes = [settings.recipe_from(cfg, column) for column in settings.plain(cfg.table.columns).values()]
+            assert len({repr(recipe) for recipe in recipes}) == len(recipes)
+    assert set(settings.read_yaml("config")["format"]) == set(OPTIONS) - {"seed"}
+
+
+def test_a_run_prints_and_stores_its_result(colours, capsys):
+    quantlib_run(*colours, "format=int4", "calibration.samples=5")
+    frame = scores()
+    assert {"model", "task", "format", "data", "metric", "value", "n_eval"} <= set(frame.columns)
+    assert (value("fp32", "top1"), value("fp32", "agreement"), value("fp32", "kl")) == (100, 100, 0)
+    assert value("int4", "kl") > 0
+    assert set(frame.n_eval) == {13} and set(frame[frame.format == "int4"].n_calibration) == {5}
+    assert "top1" in capsys.readouterr().out
+    assert ql.Plan.load(next(Path("outputs/plans").glob("*.json"))).sites[0].input.format == "int4"
+
+
+def test_a_sweep_collects_every_result_in_one_file(colours):
+    quantlib_run("-m", *colours, "format=int8,nia,hif8_quantile")
+    assert set(scores().format) == {"fp32", "int8", "nia", "hif8_quantile"}
+
+
+def test_recipe_options_come_from_the_command_line(colours):
+    quantlib_run(
+        *colours, "format=int8", "format.input_scale=percentile", "format.overrides={0:{weight_candidates:e5m2}}"
+    )
+    plan = ql.Plan.load(next(Path("outputs/plans").glob("*.json")))
+    assert (plan.recipe["input_scale"], plan.sites[0].weight.format) == ("percentile", "e5m2")
+    assert json.loads(scores().options.iloc[-1])["input_scale"] == "percentile"
+
+
+def test_the_exhaustive_search_reads_the_data_again(colours):
+    quantlib_run(*colours, "search=exhaustive")
+    quantlib_run(*colours, "output=sampled")
+    assert value("all_mixed", "kl") == value("all_mixed", "kl", "sampled") > 0
+
+
+def change_weights():
+    save_file({"0.weight": 2 * load_file("net.safetensors")["0.weight"]}, "other.safetensors")
+    Path("other.safetensors").replace("net.safetensors")
+
+
+CHANGES = {
+    "seed": "seed=1",
+    "limit": "eval.limit=4",
+    "samples": "calibration.samples=3",
+    "method": "format.per_channel=true",
+    "dtype": "dtype=bfloat16",
+    "preprocessing": "model.image.crop=1.0",
+    "checkpoint": change_weights,
+    "image": lambda: Path("photos/red/0.png").write_bytes(Path("photos/red/1.png").read_bytes()),
+    "label": lambda: Path("photos/red/5.png").rename("photos/blue/6.png"),
+    "code": lambda: Path("colournet.py").write_text(Path("colournet.py").read_text() + "# changed"),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_only_an_unchanged_run_is_served_from_the_store(change, colours, monkeypatch):
+    calls, evaluate = [], evaluation.evaluate
+    monkeypatch.setattr(evaluation, "evaluate", lambda *args: (calls.append(args), evaluate(*args)))
+    for extra in ([], ["workers=0"]):
+        quantlib_run(*colours, "format=int8", *extra)
+    assert len(calls) == 1
+    how = CHANGES[change]
+    quantlib_run(*colours, "format=int8", *([how] if isinstance(how, str) else (how(), [])[1]))
+    assert len(calls) == 2
+
+
+def test_workers_and_batch_size_do_not_change_the_numbers(colours):
+    for output, extra in (("a", ["workers=0"]), ("b", ["workers=2"]), ("c", ["eval.batch_size=3"])):
+        quantlib_run(*colours, f"output={output}", *extra)
+    assert list(scores("a").value) == list(scores("b").value)
+    assert list(scores("a").value) == pytest.approx(list(scores("c").value), rel=1e-2, abs=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["model=resnet81"], "Did you mean resnet18"),
+        (["format=allmixed"], "Did you mean all_mixed"),
+        (["eval.limt=3"], "Did you mean eval.limit"),
+        (["table=table2", "table.models=[resnet81]"], "Did you mean resnet18"),
+        (["model=bert", "glue.task=mrcp"], "Did you mean mrpc"),
+        (["format.input_scale=minimax"], "Did you mean minmax"),
+        (["data.root=photo"], "Did you mean photos"),
+        (["data.root=photos"], "No data at photos/imagenet/val"),
+        (["model.checkpoint=net.safetensor"], "Did you mean net.safetensors"),
+        (["eval.limit=0"], "eval.limit must be a whole number"),
+        (["model=timm"], "needs model.name"),
+        (["model=timm", "model.name=resnet1234"], "Unknown timm model"),
+        (
+            ["model=custom", "model._target_=nowhere.build", "model.checkpoint=net.safetensors"],
+            "no module named 'nowhere'",
+        ),
+        (["device=gpu"], "Unknown device"),
+        (["export=tflite"], "Unknown export"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_download(arguments, message, colours, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("it began a download"))
+    assert message in refusal(*arguments)
+
+
+@pytest.mark.parametrize("folder", ["my photos", "写真", "a=b,c", "it's", "2024", "[x]"])
+def test_awkward_paths_need_no_quoting(folder, colours):
+    Path("photos").rename(folder)
+    quantlib_run(*colours, f"data.path={folder}", f"output={folder} out", "format=int8")
+    assert value("fp32", "top1", f"{folder} out") == 100
+
+
+def test_a_checkpoint_that_would_run_code_is_refused(colours):
+    class Touch:
+        def __reduce__(self):
+            return Path.touch, (Path("ran"),)
+
+    torch.save({"0.weight": Touch()}, "net.pt")
+    assert "not a file of plain weights" in refusal(*colours, "model.checkpoint=net.pt")
+    assert not Path("ran").exists()
+
+
+def test_a_checkpoint_that_leaves_weights_random_is_refused(colours):
+    torch.save({"state_dict": {"1.weight": torch.ones(1)}}, "net.pt")
+    assert "it lacks 0.weight" in refusal(*colours, "model.checkpoint=net.pt")
+    assert not Path("outputs/results.csv").exists()
+
+
+def test_a_timm_model_from_a_local_file_with_its_own_classes(colours):
+    torch.save(timm.create_model("test_resnet", num_classes=3).state_dict(), "tuned.pt")
+    quantlib_run("model=timm", "model.name=test_resnet", "model.checkpoint=tuned.pt", "data.path=photos", "format=int8")
+    assert {"top1", "agreement"} <= set(scores().metric)
+
+
+def test_the_sample_is_never_shown_as_accuracy(colours, capsys):
+    quantlib_run(*colours, "data=sample", "format=int8")
+    assert set(scores().metric) == {"agreement", "kl", "output_error"} and set(scores().data) == {"sample"}
+    printed = capsys.readouterr().out
+    assert printed.index("not accuracy") < printed.index("metric") and "QUANTLIB_DATA" in printed
+
+
+def test_exports(colours):
+    quantlib_run(*colours, "format=int8", "export=[safetensors,onnx]")
+    onnx.checker.check_model(next(Path("outputs/models").glob("*.onnx")))
+    loaded = ql.load_quantized(sys.modules["colournet"].build(), next(Path("outputs/models").glob("*.safetensors")))
+    assert loaded(torch.eye(3)[:, :, None, None]).argmax(1).tolist() == [2, 1, 0]
+
+
+def test_a_users_text_stays_text(colours):
+    label = "=1+<script>alert(1)</script>|*x*_%"
+    quantlib_run(*colours, f"model.label='{label}'", "table=table4", "table.columns={FP32:fp32}")
+    assert set(scores().model) == {f"'{label}"}
+    assert "<script>" not in next(Path("outputs/reports").glob("*.html")).read_text()
+    assert r"\<script\>alert(1)\</script\>\|\*x\*\_%" in Path("outputs/table4.md").read_text()
+    assert r"\_\%" in Path("outputs/table4.tex").read_text()
+
+
+def test_the_report_stands_alone_and_shows_each_layer(colours):
+    quantlib_run(*colours, "format=e3m4")
+    page = next(Path("outputs/reports").glob("*.html")).read_text()
+    assert 'href="#grid-e3m4"' in page and 'id="grid-e3m4"' in page and "All 1 quantized layers" in page
+    assert "http" not in page and " src=" not in page
+
+
+def test_help_and_a_finished_run_do_not_import_torch(colours):
+    quantlib_run(*colours)
+    script = "import sys\nfrom quantlib_tasks.cli import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
+    for arguments in (["--help"], colours):
+        assert subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True).returncode == 0
+
+
+def test_a_version_1_result_still_opens(here):
+    """The file stands for what users have stored. Never write it again."""
+    stored = Path(__file__).parents[1] / "fixtures" / "result_v1.json"
+    Path("outputs/runs").mkdir(parents=True)
+    Path("outputs/runs/old.json").write_text(stored.read_text())
+    quantlib_run("table=table1")
+    assert value("int4", "top1") == read_result(stored)["scores"]["top1"]["value"]
+    Path("outputs/runs/old.json").write_text(stored.read_text().replace('"quantlib_result": 1', '"quantlib_result": 9'))
+    assert "format version 9" in refusal("table=table1")
