@@ -32,6 +32,7 @@ claims: install
 
 publish: install
 	@$(BIN)/python -m quantlib_tasks.reports.publish $(ARGS)
+	@$(BIN)/python -m quantlib_tasks.reports.claims results
 
 regress: install
 	@$(BIN)/python -m quantlib_tasks.reports.regress $(ARGS)

@@ -21,7 +21,7 @@ _SCOPE_OF = {"product": "attention", "activation": "extra"}
 _STREAMED_ELEMENTS = 1 << 23
 
 
-def _streamed_losses(calibration: Calibration, contests: list[Contest], batches: Iterable[Any]) -> dict[str, Tensor]:
+def streamed_losses(calibration: Calibration, contests: list[Contest], batches: Iterable[Any]) -> dict[str, Tensor]:
     """Each pair's loss on every input row of the batches."""
     by_place = {contest.seen.place: contest for contest in contests}
     totals = {contest.seen.layer: torch.zeros(len(contest.pairs), dtype=torch.float64) for contest in contests}
@@ -88,7 +88,7 @@ def select(
         if undecided := [contest for contest in contests if len(contest.pairs) > 1]:
             if batches is None:
                 raise ValueError("The exhaustive search reads the data again: pass batches= to select.")
-            losses = _streamed_losses(calibration, undecided, batches)
+            losses = streamed_losses(calibration, undecided, batches)
             for contest in undecided:
                 contest.pairs = [search.least(contest.pairs, losses[contest.seen.layer], contest.seen.layer)]
     sites = tuple(contest.decide() for contest in contests)

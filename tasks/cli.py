@@ -1,5 +1,6 @@
 """The command line."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable
@@ -14,13 +15,22 @@ from quantlib_conf.format import register
 from .errors import first_line
 from .settings import checked_arguments
 
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def tune_allocator() -> None:
+    """Reuse freed memory, and take huge pages for the rest: faulting in each fresh activation can double a pass."""
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+        mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+
 
 def job(cfg: DictConfig) -> None:
     """One model and format, a whole table, or one row of a table."""
     # Hugging Face's libraries read these when they are imported, so a cluster's worker sets them too.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-    # Without huge pages, faulting in each fresh activation costs more than quantizing it.
-    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    tune_allocator()
     from . import commands
 
     commands.table(cfg) if cfg.get("table") else commands.single(cfg)

@@ -75,15 +75,19 @@ def calibrate(task: Task, scope: tuple[str, ...] = (), one_at_a_time: bool = Fal
     )
 
 
-def _plans(task: Task, recipes: list[Recipe]) -> Iterator[tuple[Recipe, ql.Plan, dict[str, Any]]]:
+def plans_for(task: Task, recipes: list[Recipe]) -> Iterator[tuple[Recipe, ql.Plan, ql.Calibration, float]]:
+    """Each recipe's plan, with the calibration behind it and the seconds that choosing took."""
     for needs in dict.fromkeys(map(_needs, recipes)):
         calibration = calibrate(task, *needs)
         for recipe in _progress([recipe for recipe in recipes if _needs(recipe) == needs], task, "choosing formats"):
             start = time.perf_counter()
             plan = ql.select(calibration, recipe, batches=CalibrationBatches(task))
-            details = {"select_seconds": time.perf_counter() - start, "mac_share": plan.mac_share}
-            yield recipe, plan, details | {"skipped": plan.skipped, "layers": describe_layers(calibration, plan)}
-        del calibration
+            yield recipe, plan, calibration, time.perf_counter() - start
+
+
+def _details(plan: ql.Plan, calibration: ql.Calibration, seconds: float) -> dict[str, Any]:
+    layers = describe_layers(calibration, plan)
+    return {"select_seconds": seconds, "mac_share": plan.mac_share, "skipped": plan.skipped, "layers": layers}
 
 
 @torch.no_grad()
@@ -151,7 +155,8 @@ def evaluate(experiment: Experiment, recipes: list[Recipe], store: Store) -> Non
         }
         store.put(experiment.name(recipe), record | details)
 
-    planned = list(_plans(task, [recipe for recipe in recipes if recipe.candidates]))
+    quantizing = [recipe for recipe in recipes if recipe.candidates]
+    planned = [(recipe, plan, _details(plan, seen, took)) for recipe, plan, seen, took in plans_for(task, quantizing)]
     for recipe, plan, _ in planned:
         plan.save(store.plan_path(experiment.name(recipe)))
     model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())

@@ -5,6 +5,7 @@ from functools import partial
 import onnx
 import onnxruntime
 import pytest
+import torch
 
 import quantlib as ql
 from quantlib_tasks import evaluation

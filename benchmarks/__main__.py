@@ -1,0 +1,90 @@
+"""Run the benchmarks, and put each one's table between its markers in the docs."""
+
+import argparse
+import re
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+
+from quantlib.files import write_text
+from quantlib_tasks.cli import tune_allocator
+
+from . import casts, memory, models, quality
+
+ROOT = Path(__file__).parents[1]
+
+
+def _span(values: pd.Series) -> str:
+    ends = dict.fromkeys(f"{value:.2g}" if value < 10 else f"{value:.0f}" for value in (values.min(), values.max()))
+    return "" if values.isna().all() else " to ".join(ends)
+
+
+def _casts() -> pd.DataFrame:
+    """A line per kind of work, with the range over its layouts or formats."""
+    table = casts.run()
+    table.to_csv(ROOT / "outputs" / "casts.csv", index=False)
+    is_plain, is_mac = table.work.str.startswith("fake_quantize"), table.work == "mac.matmul"
+    kinds = table.work.str.partition(",")[0]
+    table["work"] = kinds.where(~(is_plain | (kinds == "blocks")), kinds + " " + table.format)
+    lines = []
+    for (device, work, size), group in table.groupby(["device", "work", "elements"], sort=False):
+        limits = {"at most": group.max_ratio.max(), "peer at least": group.min_speedup.max()}
+        lines.append(
+            {
+                "work": f"{work}, {device}" if device != "cpu" else work,
+                "elements": f"{size >> 20}M" if size >> 20 else f"{size >> 10}K",
+                "our time": f"{_span(group.per_second / 1e6)} M MAC/s"
+                if is_mac[group.index].all()
+                else f"{_span(group.ratio)}x {group.baseline.iloc[0]}",
+                "best peer": " / ".join(group.best_peer.dropna().unique()),
+                "its time over ours": _span(group.speedup),
+                "target": "50 M/s"
+                if is_mac[group.index].all()
+                else ", ".join(f"{key} {value:g}x" for key, value in limits.items() if value > 0),
+                "met": group.met.all(),
+            }
+        )
+    return pd.DataFrame(lines)
+
+
+SECTIONS: dict[str, Callable[[], Any]] = {
+    "casts": _casts,
+    "forward": models.forward,
+    "search": models.search,
+    "memory": memory.run,
+    "row": models.row,
+    "sampling": quality.sampling,
+    "modelopt": quality.modelopt,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("sections", nargs="*", default=list(SECTIONS), help=f"any of: {', '.join(SECTIONS)}")
+    if unknown := set(sections := parser.parse_args().sections) - set(SECTIONS):
+        parser.error(f"no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
+    (ROOT / "outputs").mkdir(exist_ok=True)
+    tune_allocator()
+    for name in sections:
+        try:
+            with torch.no_grad():
+                frame = pd.DataFrame(SECTIONS[name]())
+        except ValueError as error:
+            sys.exit(f"error: {error}")
+        frame = frame.assign(met=frame.met.map({True: "yes", False: "**no**"})) if "met" in frame else frame
+        table = frame.astype(object).where(frame.notna(), None).to_markdown(index=False, floatfmt=".3g")
+        print(f"\n{name}\n\n{table}", flush=True)
+        for page in (ROOT / "docs").glob("*.md"):
+            text, count = re.subn(
+                f"(<!-- {name} -->).*?(<!-- end -->)", f"\\1\n{table}\n\\2", page.read_text(), flags=re.S
+            )
+            if count:
+                write_text(page, text)
+
+
+if __name__ == "__main__":
+    main()

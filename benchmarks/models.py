@@ -1,0 +1,128 @@
+"""Whole models: the quantized forward pass, the search, and a table row from the command line."""
+
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from torch import nn
+
+import quantlib as ql
+from quantlib.folding import fold
+from quantlib.modules import light_copy
+from quantlib_tasks.task import Task
+
+from . import hooks
+from .timing import interleaved
+from .workloads import calibration_batches, full_length_batches, task_for
+
+Row = dict[str, Any]
+# model: (the most that its quantized forward pass may take against FP32's, settings, rounds)
+_FORWARD = {
+    "resnet18": (1.0, [], 8),
+    "mobilenetv2": (1.0, [], 8),
+    "espnet": (1.0, [], 3),
+    "distilbert": (1.05, [], 8),
+    "gpt2": (1.05, ["lm.window=256"], 4),
+    "detr": (1.05, [], 1),
+}
+
+
+def runner(task: Task, batches: list[Any]) -> Callable[[nn.Module], None]:
+    def run(model: nn.Module) -> None:
+        for batch in batches:
+            task.calibrate_on(model, batch)
+
+    return run
+
+
+def _seconds(call: Callable[[], Any]) -> tuple[float, Any]:
+    start = time.perf_counter()
+    result = call()
+    return time.perf_counter() - start, result
+
+
+def forward() -> Iterator[Row]:
+    for model, (limit, settings, rounds) in _FORWARD.items():
+        task = task_for(model, "calibration.samples=16", "eval.limit=1", *settings)
+        batches = calibration_batches(task)[:1]
+        run = runner(task, batches)
+        calibration = ql.calibrate(task.model, batches, forward=task.calibrate_on)
+        peaks, models = hooks.input_peaks(task.model, run), {("", "fp32"): task.model}
+        names = ("int8", "e4m3fn", "e3m4", "hif8") if rounds > 4 else ("int8", "hif8")
+        for name in names:
+            models[name, "ours"] = ql.apply(task.model, ql.select(calibration, name))
+            models[name, "hooks"] = hooks.quantized(task.model, peaks, dict.fromkeys(peaks, (name, name)))
+            if name in ("int8", "e4m3fn") and rounds > 4:
+                models[name, "ModelOpt"] = hooks.with_modelopt(task.model, run, name)
+        seconds = interleaved({" ".join(key): partial(run, own) for key, own in models.items()}, rounds)
+        for name in names:
+            ratios = {tool: seconds[f"{name} {tool}"] / seconds[" fp32"] for format, tool in models if format == name}
+            yield {"model": model, "format": name, **ratios, "target": limit, "met": ratios["ours"] <= limit}
+
+
+def search() -> Iterator[Row]:
+    for model, limit in (("resnet18", 2), ("mobilenetv2", 2), ("distilbert", 3)):
+        task = task_for(model, "eval.limit=1")
+        batches = full_length_batches(task, 256) if model == "distilbert" else calibration_batches(task)
+        ql.quantize(task.model, batches[:1], "mixed_fp8_r", rows=8)  # loads the compiled loops
+        one_pass, _ = _seconds(partial(runner(task, batches), task.model))
+        calibrating, calibration = _seconds(partial(ql.calibrate, task.model, batches))
+        recipes = ("all_mixed", "mixed_fp8", "mixed_fp8_r")
+        selecting = {recipe: _seconds(partial(ql.select, calibration, recipe))[0] for recipe in (*recipes, "auto")}
+        passes, speedup = (
+            (calibrating + selecting["all_mixed"]) / one_pass,
+            selecting["mixed_fp8"] / selecting["mixed_fp8_r"],
+        )
+        auto = (calibrating + selecting["auto"]) / one_pass
+        yield {
+            "model": model,
+            "all_mixed, passes": passes,
+            "target": limit,
+            "auto, passes (at most 10)": auto,
+            "MSE over resolution (at least 3)": speedup,
+            "met": passes <= limit and speedup >= 3 and auto <= 10,
+        }
+
+
+def _row_by_hooks(model: str) -> dict[str, float]:
+    """Each image is decoded once and kept, BatchNorm is folded, and the three searches share one pass."""
+    task = task_for(model)
+    batches, folded = calibration_batches(task), light_copy(task.model)
+    fold(folded, ql.calibrate(task.model, batches[:1], rows=0).folds)
+    peaks = hooks.input_peaks(folded, run := runner(task, batches))
+    models = {name: hooks.quantized(folded, peaks, choice) for name, choice in hooks.choose(folded, run, peaks).items()}
+    samples = task.splits.evaluation
+    images = list(task.batches(samples, task.groups(samples)))
+    guesses = {
+        name: torch.cat([own(x).argmax(1) for x in images]) for name, own in {"fp32": task.model, **models}.items()
+    }
+    return {name: 100 * float((own.numpy() == task.labels).mean()) for name, own in guesses.items()}  # type: ignore[attr-defined]
+
+
+def row() -> Iterator[Row]:
+    """Our time includes starting Python; the peer's leaves out its imports and its compiling."""
+    for name in (*hooks.FORMATS, "e4m3fn"):
+        hooks.fastest_cast(name)
+    for model in ("mobilenetv2", "resnet18"):
+        with tempfile.TemporaryDirectory() as output:
+            command = [sys.executable, "tasks/run.py", "table=table2", f"table.models=[{model}]", f"output={output}"]
+            ours, again = (_seconds(partial(subprocess.run, command, check=True, capture_output=True))[0] for _ in "12")
+            found = pd.read_csv(Path(output, "results.csv")).query("metric == 'top1'").set_index("format")
+        theirs, scores = _seconds(partial(_row_by_hooks, model))
+        yield {
+            "model": model,
+            "images": int(found.n_eval.iloc[0]),
+            "ours, s": ours,
+            "hooks, s": theirs,
+            "speed-up (at least 3)": theirs / ours,
+            "largest top-1 gap": max(abs(found.value[name] - score) for name, score in scores.items()),
+            "finished table, s (at most 2)": again,
+            "met": theirs >= 3 * ours and again <= 2,
+        }

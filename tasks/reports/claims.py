@@ -1,0 +1,207 @@
+"""Each figure that the papers publish, beside ours, with a verdict: python -m quantlib_tasks.reports.claims FOLDER"""
+
+import sys
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from quantlib.files import write_text
+
+from ..settings import read_yaml
+from ..store import Result
+from . import figures, tables
+from .publish import table_results
+
+Row = dict[str, Result]
+_VISION = ("classification", "detection", "segmentation")
+# Each minus the second recipe, for the three vision tasks.
+_TASK_GAPS = {
+    ("all_mixed", "int8"): (4.6, 1.0, 3.8),
+    ("all_mixed", "mixed_fp8"): (0.07, 0.0, 0.09),
+    ("mixed_fp8_r", "int8"): (4.23, 0.50, 3.46),
+    ("limited_mix", "int8"): (4.48, 0.95, 3.73),
+}
+_MODEL_GAPS = [
+    ("table2", "mobilenetv2", "mixed_fp8", "int8", 3.99),
+    ("table2", "resnet50", "mixed_fp8", "int8", 0.53),
+    ("table2", "mobilenetv2", "nia", "int8", -3.04),
+    ("table2", "pspnet", "nia", "all_mixed", -0.01),
+    ("table5", "pspnet", "mixed_fp6_r", "mixed_fp6", 1.72),
+    ("table5", "unet", "mixed_fp6_r", "mixed_fp6", 2.63),
+]
+_GLUE = {"fp32": 83.93, "int8": 79.68, "nia": 83.51, "mixed_fp8": 83.69, "mixed_fp8_r": 83.65}
+_GLUE |= {"all_mixed": 83.72, "limited_mix": 83.72, "w4a8": 82.04}
+# Luo et al.: float, unscaled cast, searched scales.
+_HIFLOAT8 = {"resnet18": (69.76, 68.98, 69.48), "resnet50": (76.13, 74.85, 75.44), "vit": (81.07, 80.86, 80.91)}
+_PREFACE = """# The published claims, beside our results
+
+`make claims` writes this page from the tables in its folder. Each table states its own data and command.
+
+A difference in score is ours with its paired bootstrap 95% interval. Its verdict follows this rule:
+
+| Our interval | Verdict |
+|---|---|
+| Excludes 0, has the published sign, and holds the published figure | reproduced |
+| Excludes 0 and has the published sign, but not its size | same direction |
+| Holds both 0 and the published figure | too close to call |
+| Anything else | contradicted |
+
+A claim with no interval states its own test. docs/recipes.md lists where our checkpoints and protocol differ from the
+paper's; a mean covers only the models that ran, which it names.
+"""
+
+
+class Claim(NamedTuple):
+    claim: str
+    published: str
+    ours: str
+    verdict: str
+
+
+def verdict(published: float, low: float, high: float, any_size: bool = False) -> str:
+    holds_figure = low <= published <= high
+    if low <= 0 <= high:
+        return "too close to call" if holds_figure or any_size else "contradicted"
+    if published * low <= 0:
+        return "contradicted"
+    return "reproduced" if holds_figure or any_size else "same direction"
+
+
+def _untested(claim: str, published: str, need: str) -> Claim:
+    return Claim(claim, published, "", f"not tested: needs {need}")
+
+
+def _judged(claim: str, published: float, own: np.ndarray, other: np.ndarray, any_size: bool = False) -> Claim:
+    gap = tables.difference(own, other)
+    shown = ("above 0" if published > 0 else "below 0") if any_size else f"{published:+.2f}"
+    return Claim(
+        claim, shown, tables.interval(gap, ""), verdict(published, gap["delta_low"], gap["delta_high"], any_size)
+    )
+
+
+def _gap(
+    rows: dict[str, Row], table: str, where: str, a: str, b: str, published: float, any_size: bool = False
+) -> Claim:
+    """`where` is a row, a task, or the beginning of a task's name."""
+    chosen = {name: row for name, row in rows.items() if name == where or row["fp32"]["task"].startswith(where)}
+    if not chosen:
+        return _untested(
+            f"{a} minus {b}, {where}",
+            "" if any_size else f"{published:+.2f}",
+            f"`make {table}` with {where}'s weights and data",
+        )
+    label = f"{a} minus {b}, {where}" + ("" if where in chosen else f" ({', '.join(chosen)})")
+    own, other = (tables.resampled([row[recipe] for row in chosen.values()]) for recipe in (a, b))
+    return _judged(label, published, own, other, any_size)
+
+
+def _tested(claim: str, published: str, ours: str, holds: bool) -> Claim:
+    return Claim(claim, published, ours, "reproduced" if holds else "contradicted")
+
+
+def _subnormals(row: Row | None) -> Iterator[Claim]:
+    names = ("resnet50's mean over the formats, with subnormals minus without", "Its deviation, without minus with")
+    if not row:
+        yield from (_untested(name, "", "`make table4`") for name in names)
+        return
+    with_them, without = (tables.subnormal_scores(list(row.values()), flag) for flag in (False, True))
+    yield _judged(names[0], 75.86 - 58.69, with_them.mean(0), without.mean(0))
+    yield _judged(names[1], 29.49 - 1.12, without.std(0), with_them.std(0))
+
+
+def _shares(rows: dict[str, Row]) -> Iterator[Claim]:
+    if not {"resnet50", "mobilenetv2"} <= rows.keys():
+        yield _untested("The formats' shares and errors by layer (Figures 3 to 5)", "", "`make figures`")
+        return
+    for model, (low, high, words) in {
+        "resnet50": (0, 1 / 3, "a distant second"),
+        "mobilenetv2": (1 / 3, 2 / 3, "about half"),
+    }.items():
+        shares = (
+            figures.layers(rows[model], "all_mixed")[["input_format", "weight_format"]]
+            .stack()
+            .value_counts(normalize=True)
+        )
+        int8, e2m5 = shares.get("int8", 0), shares.get("e2m5", 0)
+        yield _tested(
+            f"E3M4 has the largest share of {model}'s tensors",
+            "dominates",
+            f"{shares.get('e3m4', 0):.0%}",
+            shares.idxmax() == "e3m4",
+        )
+        yield _tested(
+            f"INT8's share in {model} is from {low:.0%} to {high:.0%}", words, f"{int8:.0%}", low < int8 <= high
+        )
+        yield _tested(f"E2M5's share in {model} is under 10%", "rare", f"{e2m5:.0%}", e2m5 < 0.1)
+    errors = figures.input_errors(rows["mobilenetv2"])
+    best = errors.idxmin(axis=1)
+    for name, part, which in (("int8", best[:20], "first 20"), ("e3m4", best[20:], "other")):
+        wins = int((part == name).sum())
+        yield _tested(
+            f"{name} has the least input error in most of mobilenetv2's {which} layers",
+            "best",
+            f"{wins} of {len(part)}",
+            2 * wins > len(part),
+        )
+    ratio = float(np.exp(np.log(errors.e2m5 / errors.int8).abs().median()))
+    yield _tested("E2M5's error is typically within a factor of 2 of INT8's", "tracks INT8", f"{ratio:.2f}", ratio < 2)
+
+
+def claims(folder: Path) -> Iterator[Claim]:
+    saved = {
+        table: {
+            name: {result["format"]: result for result in row.values()}
+            for name, row in table_results(folder, table).items()
+            if all(result["is_labelled"] for result in row.values())
+        }
+        for table in ("table2", "table3", "table4", "table5", "hifloat8", "figures")
+    }
+    gap = {table: partial(_gap, rows, table) for table, rows in saved.items()}
+    for pair, published in _TASK_GAPS.items():
+        yield from (gap["table2"](task, *pair, figure) for task, figure in zip(_VISION, published, strict=True))
+    yield from (gap[table](*rest) for table, *rest in _MODEL_GAPS)  # type: ignore[arg-type, index]
+    for task in _VISION:
+        yield from (gap["table2"](task, "nia", mixed, -1, True) for mixed in ("mixed_fp8", "all_mixed"))
+    yield from (
+        gap["table3"]("glue", recipe, "fp32", score - _GLUE["fp32"]) for recipe, score in list(_GLUE.items())[1:]
+    )
+    yield from _subnormals(saved["table4"].get("resnet50"))
+    if rows := saved["table5"].values():
+        by_mse, by_step = (
+            sum(row[recipe]["select_seconds"] for row in rows) for recipe in ("mixed_fp6", "mixed_fp6_r")
+        )
+        yield _tested(
+            "Choosing FP6 by resolution is at least 1.5 times as fast",
+            "1.5",
+            f"{by_mse / by_step:.1f}",
+            by_mse >= 1.5 * by_step,
+        )
+    else:
+        yield _untested("Choosing FP6 by resolution is faster", "1.5", "`make table5`")
+    yield from _shares(saved["figures"])
+    yield _untested("The hardware's extra area", "under 5%", "RTL and a synthesis flow")
+    for model, (exact, cast, searched) in _HIFLOAT8.items():
+        yield gap["hifloat8"](model, "hif8_cast", "fp32", cast - exact)
+        yield gap["hifloat8"](model, "hif8_ofmr", "fp32", searched - exact)
+    for model in (
+        name for name in read_yaml("table/hifloat8")["models"] if read_yaml(f"model/{name}")["task"] == "perplexity"
+    ):
+        yield gap["hifloat8"](model, "hif8_ofmr", "hif8_quantile", -1, True)
+        yield gap["hifloat8"](model, "hif8_quantile", "hif8_cast", -1, True)
+    yield _untested(
+        "HiFloat8's perplexities on Llama2-7B and Qwen2-7B", "within 0.06 of float", "those checkpoints and a GPU"
+    )
+
+
+def write(folder: Path) -> Path:
+    frame = pd.DataFrame(claims(folder))
+    write_text(path := folder / "claims.md", f"{_PREFACE}\n{frame.to_markdown(index=False, disable_numparse=True)}\n")
+    return path
+
+
+if __name__ == "__main__":
+    print(f"Saved {write(Path(sys.argv[1] if sys.argv[1:] else 'outputs'))}")

@@ -1,0 +1,71 @@
+"""Copy finished tables, with the records behind them, from the output folder to results/."""
+
+import argparse
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from quantlib.files import write_text
+
+from ..settings import options_of
+from ..store import Result, Store, read_result
+
+RESULTS = Path("results")
+
+
+def table_results(folder: Path, table: str) -> dict[str, dict[str, Result]]:
+    """A saved table's results, by row and then by column."""
+    rows: dict[str, dict[str, Result]] = {}
+    if (path := folder / f"{table}.csv").exists() and "id" in (frame := pd.read_csv(path)):
+        for cell in frame.dropna(subset="id").drop_duplicates(["row", "column"]).itertuples():
+            rows.setdefault(cell.row, {})[cell.column] = read_result(Store(folder).path(cell.id))
+    return rows
+
+
+def _results_in(folder: Path, tables: list[str]) -> dict[str, Result]:
+    return {r["id"]: r for table in tables for row in table_results(folder, table).values() for r in row.values()}
+
+
+def publish(output: Path, tables: list[str], destination: Path = RESULTS) -> None:
+    for table in tables:
+        if not (path := output / f"{table}.csv").exists():
+            raise ValueError(f"There is no {path}. Run `make {table}` first.")
+        if "Failed: " in path.read_text(encoding="utf-8"):
+            raise ValueError(f"{path} has a row that failed.")
+    if on_sample := [name for name, result in _results_in(output, tables).items() if result["data"] == "sample"]:
+        raise ValueError(f"{on_sample[0]} ran on the embedded sample, which gives no result to publish.")
+    for name, result in _results_in(output, tables).items():
+        for layer in result.get("layers", []):
+            for side in ("input", "weight"):
+                layer.pop(f"{side}_histogram", None)  # most of a record's size
+        write_text(Store(destination).path(name), json.dumps(result, ensure_ascii=False, separators=(",", ":")) + "\n")
+    destination.mkdir(exist_ok=True)
+    for table in tables:
+        for path in [
+            output / f"{table}.csv",
+            output / f"{table}.md",
+            *(output.glob("figure?.png") if table == "figures" else []),
+        ]:
+            shutil.copyfile(path, destination / path.name)
+    cited = _results_in(destination, options_of("table"))
+    for path in (destination / "runs").glob("*.json"):
+        if path.stem not in cited:
+            path.unlink()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="make publish", description=__doc__)
+    parser.add_argument("tables", nargs="+", choices=options_of("table"))
+    parser.add_argument("--output", type=Path, default=Path("outputs"), help="the folder that the tables were run in")
+    arguments = parser.parse_args()
+    try:
+        publish(arguments.output, arguments.tables)
+    except ValueError as error:
+        sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
