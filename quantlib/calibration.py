@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -167,6 +167,10 @@ def _summarise(watcher: Watcher, recorder: _Recorder) -> tuple[dict[str, Observa
     for site in _sites_by_type(watcher.model):
         if site.place.kind != "unseen" and site.callers[0] not in reached:
             skipped[site.layer] = "calibration never reached it"
+    for place in [place for place in watcher.found if place.is_stacked and place.parameter]:
+        for entry in range(len(watcher.model.get_parameter(place.parameter or ""))):
+            if (other := replace(place, rows=(entry, entry + 1))) not in watcher.found:
+                skipped[layer_name(other, watcher.modules)] = "calibration never reached it"
     return sites, skipped
 
 

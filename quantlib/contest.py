@@ -49,7 +49,8 @@ class Contest:
                 raise ValueError(f"{recipe.name} needs calibration batches to set the scales of its inputs.")
         elif seen.weight is not None:
             bytes_ = [get_format(name) for name in ("uint8", "int8") if name in recipe.candidates]
-            steps = refinements.pixel_steps(self.rows(), input) if recipe.exact_pixels and bytes_ else None
+            is_image = recipe.exact_pixels and bytes_ and seen.place.kind == "conv"
+            steps = refinements.pixel_steps(self.rows(), input) if is_image else None
             if steps is not None and input.bounds is not None:
                 self.offset, self.smoothing = input.bounds[0] - bytes_[0].min * steps, steps
                 return Operand(input), [Quantization(bytes_[0].name, 1.0)]
@@ -91,7 +92,8 @@ class Contest:
         )  # fmt: skip
         if seen.weight is None:
             return site
-        if recipe.compensation and not get_format(weight.format).block:
+        # A computed weight may differ at run time, and stored codes would silently replace it.
+        if recipe.compensation and seen.place.parameter and not get_format(weight.format).block:
             codes = refinements.compensated_codes(self.rows(), self.matrix(), weight, recipe.bias_correction)
             site = replace(site, codes=codes)
         if recipe.bias_correction:

@@ -16,6 +16,8 @@ from .rounding import widened
 
 
 def _is_norm(module: nn.Module) -> bool:
+    if module._forward_hooks or module._forward_pre_hooks:  # they would go with it
+        return False
     return all(isinstance(getattr(module, name, None), Tensor) for name in ("running_mean", "running_var"))
 
 

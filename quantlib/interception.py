@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -97,11 +98,15 @@ class _Dispatcher(TorchFunctionMode):
                 frame.time_first = False
         if func is functional.scaled_dot_product_attention:
             if handler.opens_attention:
-                return operations.attention(
-                    lambda *pair: _dispatch(frame, handler, torch.matmul, pair, {}), *args, **kwargs
-                )
+                return operations.attention(partial(_multiply, frame, handler), *args, **kwargs)
             frame.calls["product"] += 2
+        elif func is torch._grouped_mm and (args[0].ndim, args[1].ndim) == (2, 3):
+            return operations.grouped_product(partial(_multiply, frame, handler), *args, **kwargs)
         return _dispatch(frame, handler, func, args, kwargs)
+
+
+def _multiply(frame: Frame, handler: Handler, left: Tensor, right: Tensor) -> Tensor:
+    return _dispatch(frame, handler, torch.matmul, (left, right), {})
 
 
 def _dispatch(frame: Frame, handler: Handler, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -118,16 +123,17 @@ def _dispatch(frame: Frame, handler: Handler, func: Any, args: Sequence[Any], kw
 
 
 def _part_of(parameter: Tensor, name: str, call: Call) -> Place | None:
-    """Recognise a weight that is the parameter or a run of its rows, transposed or not."""
+    """Recognise a weight that is the parameter, a run of its rows or one entry of it, transposed or not."""
     if call.weight is parameter:
         return Place(call.kind, name)
     for transposed in (False, True)[: 1 + (call.weight.ndim == 2)]:
         part = call.weight.t() if transposed else call.weight
+        start = int(part.storage_offset() - parameter.storage_offset()) // parameter.stride(0)
+        if part.shape == parameter.shape[1:] and part.stride() == parameter.stride()[1:]:
+            return Place(call.kind, name, (start, start + 1), transposed, is_stacked=True)
         if part.shape[1:] == parameter.shape[1:] and part.stride() == parameter.stride():
-            start = int(part.storage_offset() - parameter.storage_offset()) // parameter.stride(0)
-            return Place(
-                call.kind, name, None if len(part) == len(parameter) else (start, start + len(part)), transposed
-            )
+            rows = None if len(part) == len(parameter) else (start, start + len(part))
+            return Place(call.kind, name, rows, transposed)
     return None
 
 

@@ -33,6 +33,14 @@ class Forward:
         return self.__wrapped__(*args, **kwargs)
 
 
+def own_forward(module: nn.Module) -> Any:
+    """The `forward` that a user or another library has set on this instance, if any."""
+    forward = module.__dict__.get("forward")
+    while isinstance(forward, Forward):
+        forward = forward.replaced
+    return forward
+
+
 def eager(model: nn.Module) -> nn.Module:
     """The float model itself, from under torch.compile's wrapper."""
     if not isinstance(model, nn.Module):

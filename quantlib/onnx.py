@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from .batches import arguments_of
 from .files import atomic
 from .formats import get_format
-from .modules import Forward, light_copy
+from .modules import light_copy, own_forward
 from .operations import Call, from_matrix
 from .packed import pack
 from .plan import Plan, Quantization, Site
@@ -134,10 +134,10 @@ def export_onnx(quantized: nn.Module, example: Any, path: str | Path, *, signed_
     if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
         raise ValueError("ONNX export needs a float32 model.")
     for module in model.modules():
-        while isinstance(wrapper := module.__dict__.get("forward"), Forward):
-            del module.forward
-            if wrapper.replaced:
-                module.forward = wrapper.replaced
+        forward = own_forward(module)
+        module.__dict__.pop("forward", None)
+        if forward:
+            module.forward = forward
     route(model, [_Emitter(site, model, not signed_weights) for site in plan.sites])
     args, kwargs = tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, arguments_of(example))
     shapes = torch.export.ShapesCollection()

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from .modules import own_forward
+
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 
@@ -24,7 +26,10 @@ SIGNATURES: dict[Any, tuple[str, tuple[str, ...], tuple[str, str]]] = {
         [torch.conv_transpose1d, torch.conv_transpose2d, torch.conv_transpose3d],
         ("conv_transpose", _TRANSPOSED, ("input", "weight")),
     ),
-    **dict.fromkeys([*_both_forms("matmul"), Tensor.__matmul__], ("product", ("input", "other"), ("input", "other"))),
+    **dict.fromkeys(
+        [*_both_forms("matmul"), Tensor.__matmul__, torch.linalg.matmul],
+        ("product", ("input", "other"), ("input", "other")),
+    ),
     **dict.fromkeys(_both_forms("mm", "bmm"), ("product", ("input", "mat2"), ("input", "mat2"))),
     **dict.fromkeys(_both_forms("addmm"), ("product", ("bias", "mat1", "mat2"), ("mat1", "mat2"))),
     **dict.fromkeys(_both_forms("baddbmm"), ("product", ("bias", "batch1", "batch2"), ("batch1", "batch2"))),
@@ -42,7 +47,7 @@ def standard_kind(module: nn.Module) -> str | None:
         if isinstance(module, standard) and isinstance(module._parameters.get("weight"), nn.Parameter):
             methods = ("forward", "_conv_forward")
             is_unchanged = all(getattr(type(module), name, None) is getattr(standard, name, None) for name in methods)
-            return kind if is_unchanged else None
+            return kind if is_unchanged and own_forward(module) is None else None
     return None
 
 
@@ -171,3 +176,18 @@ def attention(
     # As in torch, a query that may see nothing gives zeros.
     probabilities = scores.softmax(-1).masked_fill(scores.amax(-1, keepdim=True) == -math.inf, 0)
     return multiply(functional.dropout(probabilities, dropout_p).to(value.dtype), value)
+
+
+def grouped_product(
+    multiply: Callable[[Tensor, Tensor], Tensor],
+    rows: Tensor,
+    experts: Tensor,
+    offs: Tensor,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    """grouped_mm, as one product per expert. `offs` says where each expert's rows end."""
+    *parts, unused = rows.tensor_split(offs.tolist())
+    outputs = [multiply(part, experts[index]) for index, part in enumerate(parts)]
+    outputs = outputs if bias is None else [output + own for output, own in zip(outputs, bias, strict=True)]
+    return functional.pad(torch.cat(outputs), (0, 0, 0, len(unused))).to(out_dtype or rows.dtype)

@@ -33,9 +33,11 @@ class Place:
     transposed: bool = False
     caller: str | None = None
     ordinal: int = 0
+    is_stacked: bool = False  # the weight is one entry of the parameter, as with a mixture's experts
 
     def weight_in(self, parameter: Tensor) -> Tensor:
         part = parameter[slice(*self.rows)] if self.rows else parameter
+        part = part[0] if self.is_stacked else part
         return part.t() if self.transposed else part
 
 

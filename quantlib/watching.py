@@ -19,17 +19,7 @@ from .plan import Place
 
 _POOLS = [getattr(nn, f"{kind}Pool{rank}d") for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg") for rank in "123"]
 EXTRA_MODULES = (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Softmax, *_POOLS)
-_UNSUPPORTED = {
-    "einsum",
-    "tensordot",
-    "bilinear",
-    "mv",
-    "addmv",
-    "addbmm",
-    "linalg_matmul",
-    "grouped_mm",
-    "_grouped_mm",
-}
+_UNSUPPORTED = {"einsum", "tensordot", "bilinear", "mv", "addmv", "addbmm", "_grouped_mm", "grouped_mm_fallback"}
 _UNSUPPORTED |= {f"{name}{cell}" for name in ("lstm", "gru", "rnn_tanh", "rnn_relu") for cell in ("", "_cell")}
 _UNSUPPORTED |= {"deform_conv2d", "conv_tbc"}
 
@@ -58,7 +48,8 @@ class Found:
 def layer_name(place: Place, modules: dict[str, nn.Module]) -> str:
     if place.parameter is not None:
         name = f".{place.parameter}".removesuffix(".weight").removesuffix("_weight").removeprefix(".")
-        return name + (f"[{place.rows[0]}:{place.rows[1]}]" if place.rows else "")
+        start, stop = place.rows or (None, None)
+        return name if start is None else f"{name}[{start}]" if place.is_stacked else f"{name}[{start}:{stop}]"
     caller = place.caller or ""
     is_whole_module = place.kind != "product" and place.ordinal == 0 and hasattr(modules[caller], "weight")
     return (
@@ -218,7 +209,11 @@ def _count_macs(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
         for backend in backends:  # their fused recurrent layers hide the products
             backend.enabled = False
         with FlopCounterMode(display=False) as counter:
-            return func(*args, **kwargs), counter.get_total_flops() // 2
+            result = func(*args, **kwargs)
     finally:
         for backend, setting in zip(backends, settings, strict=True):
             backend.enabled = setting
+    if (flops := counter.get_total_flops()) or not isinstance(result, Tensor) or not isinstance(args[0], Tensor):
+        return result, flops // 2
+    # The counter does not know every operation.
+    return result, result.numel() * (args[2][0].numel() if "deform" in func.__name__ else args[0].shape[-1])

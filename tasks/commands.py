@@ -44,7 +44,7 @@ def checked_rows(cfg: DictConfig) -> list[tuple[str, DictConfig]]:
     """Each row's name and configuration. What the user has set under `model` goes to every row."""
     base, chosen = settings.read_yaml("config")["model"], OmegaConf.to_container(cfg.model)
     assert isinstance(chosen, dict)
-    default = base | settings.read_yaml("model/resnet18")
+    default = base | settings.model_options(settings.DEFAULT_MODEL)
     changed = {key: value for key, value in chosen.items() if value != default.get(key)}
     models = several(cfg.table.models)
     if changed.keys() & {"label", "name"}:

@@ -96,7 +96,9 @@ def _load(cfg: DictConfig, checkpoint: Checkpoint) -> tuple[nn.Module, _Transfor
         from .models import hf
 
         model = hf.build(transformers.AutoModelForObjectDetection, checkpoint)
-        return model, _Transformers(transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint)), model.config)
+        return model, _Transformers(
+            transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint), trust_remote_code=False), model.config
+        )
     if cfg.model.library == "openmmlab":
         if cfg.dtype != "float32":
             raise ValueError(

@@ -42,6 +42,7 @@ def _side(side: str, how: Quantization, scale: Any, distribution: Distribution |
     if distribution is None or scale is None or format.block:
         return described
     magnitudes, counts = distribution.values.abs().double().numpy(), distribution.counts.numpy()
+    magnitudes *= 0.999  # a peak that the scale maps to the target must not look clipped
     magnitudes, counts = magnitudes[magnitudes > 0], counts[magnitudes > 0]
     depths = np.clip(
         (1 - np.log2(magnitudes / scale / format.target)) * BINS_PER_OCTAVE, 0, BINS_PER_OCTAVE * OCTAVES - 1

@@ -37,6 +37,7 @@ _COUNTS = {
     "lm.samples": (1, 10**7, True),
     "lm.window": (2, 2**20, False),
 }
+DEFAULT_MODEL = "resnet18"
 EXPORTS = ("safetensors", "onnx")
 
 
@@ -84,6 +85,11 @@ def checked_arguments(arguments: list[str]) -> list[str]:
             # In Hydra's quotes, a backslash is special only before a quote.
             argument = key + "='" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), value) + "'"
         checked.append(argument)
+    chosen = dict(argument.partition("=")[::2] for argument in arguments)
+    if "table" in chosen and "format" in chosen:
+        raise ValueError("A table has its own formats. Leave out format=, or set table.columns.")
+    if "table" in chosen and chosen.get("model") == DEFAULT_MODEL:  # which the configuration alone would not show
+        checked.insert([word.partition("=")[0] for word in checked].index("model"), f"table.models=[{DEFAULT_MODEL}]")
     return checked
 
 

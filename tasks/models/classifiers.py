@@ -54,7 +54,7 @@ def _from_transformers(cfg: DictConfig, checkpoint: Checkpoint) -> Classifier:
     from . import hf
 
     model = hf.build(transformers.AutoModelForImageClassification, checkpoint)
-    processor = transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint))
+    processor = transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint), trust_remote_code=False)
     return Classifier(
         model, partial(_pixels, processor), hf.class_names(model), {"processor": type(processor).__name__}
     )

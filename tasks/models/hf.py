@@ -4,6 +4,8 @@ from typing import Any
 
 import transformers
 
+from quantlib.recipes import several
+
 from ..checkpoints import Checkpoint
 from .weights import read_weights
 
@@ -12,11 +14,14 @@ def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     """Load `kind`, an Auto class. A checkpoint that leaves some weights random is refused."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(files(checkpoint))
+    config = transformers.AutoConfig.from_pretrained(files(checkpoint), trust_remote_code=False)
     if type(config) not in kind._model_mapping:
         raise ValueError(f"{checkpoint.name} is a {config.model_type} model, which {kind.__name__} cannot load.")
     source, weights = (None, read_weights(checkpoint.path)) if checkpoint.base else (checkpoint.path, None)
-    model, report = kind._model_mapping[type(config)].from_pretrained(
+    # An Auto class itself takes no state dict.
+    classes = several(kind._model_mapping[type(config)])
+    chosen = next((own for own in classes if own.__name__ in (config.architectures or [])), classes[0])
+    model, report = chosen.from_pretrained(
         source, config=config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     if unset := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
@@ -34,7 +39,7 @@ def class_names(model: Any) -> list[str]:
 
 
 def tokenizer(checkpoint: Checkpoint) -> Any:
-    found = transformers.AutoTokenizer.from_pretrained(files(checkpoint))
+    found = transformers.AutoTokenizer.from_pretrained(files(checkpoint), trust_remote_code=False)
     # With no vocabulary file, transformers builds one that reads every word as unknown.
     if len(found) <= len(set(found.all_special_tokens)) + 1:
         raise ValueError(f"{checkpoint.name} has no tokenizer files. Save the tokenizer beside the model.")

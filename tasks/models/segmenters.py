@@ -138,7 +138,7 @@ def _load_transformers(cfg: DictConfig, checkpoint: Checkpoint, on_cityscapes: b
     from . import hf
 
     model: Any = hf.build(transformers.AutoModelForSemanticSegmentation, checkpoint)
-    processor = transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint))
+    processor = transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint), trust_remote_code=False)
     names = tuple(model.config.id2label[index] for index in range(model.config.num_labels))
     window = cfg.model.get("window", _CITYSCAPES_WINDOW if on_cityscapes or names == CLASS_NAMES else None)
     if window:

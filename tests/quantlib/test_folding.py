@@ -94,3 +94,9 @@ def test_channels_last_stays_inside_the_model():
     quantized = ql.quantize(model, [x], "int8")
     assert ql.plan_of(quantized).channels_last
     assert run(quantized, x).is_contiguous()
+
+
+def test_a_norm_with_a_hook_stays():
+    model = nn.Sequential(nn.Conv2d(4, 4, 1), trained(nn.BatchNorm2d(4)))
+    model[1].register_forward_hook(lambda _, __, output: 2 * output)
+    assert folds_of(model, torch.randn(3, 4, 5, 5)) == {}

@@ -1,6 +1,7 @@
 import copy
 import pickle
 import threading
+import types
 
 import pytest
 import timm
@@ -315,3 +316,31 @@ def test_on_cuda_the_forward_pass_never_waits_for_the_host(make, recipe):
         run(quantized, x)
     finally:
         torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_forward_set_on_the_instance_is_followed():
+    layer, x = nn.Linear(4, 4, bias=False), torch.randn(5, 4)
+    layer.forward = types.MethodType(lambda self, x: x + functional.linear(x.tanh(), self.weight), layer)
+    expected = x + minmax(x.tanh(), "int4") @ minmax(layer.weight.detach(), "int4").T
+    torch.testing.assert_close(run(ql.quantize(layer, [x], "int4"), x), expected)
+
+
+@pytest.mark.parametrize("recipe", ["int8", "auto"])
+def test_each_expert_is_its_own_site_in_whatever_order_they_run(recipe):
+    def mix(self, x, chosen):
+        return torch.stack([functional.linear(x, self.experts[index]) for index in chosen])
+
+    experts = nn.Parameter(torch.randn(3, 4, 8) * torch.tensor([1, 100, 1])[:, None, None])
+    model, x = Wrap(mix, experts=experts), torch.randn(50, 8)
+    quantized = ql.quantize(model, [(x, torch.tensor([0, 1]))], recipe)
+    assert ql.plan_of(quantized).skipped == {"experts[2]": "calibration never reached it"}
+    errors = [*map(relative_error, *(run(own, x, torch.tensor([2, 1, 0])) for own in (quantized, model)))]
+    assert errors[0] == 0 and 0 < min(errors[1:]) <= max(errors) < 0.02
+
+
+def test_a_weight_that_comes_from_the_input_is_never_replaced_by_the_calibrated_one():
+    model, x = (
+        Wrap(lambda self, x: functional.linear(x, x.tanh()), w=nn.Parameter(torch.ones(1))),
+        torch.randn(2, 30, 8),
+    )
+    assert relative_error(run(ql.quantize(model, [x[0]], "auto"), x[1]), run(model, x[1])) < 0.2

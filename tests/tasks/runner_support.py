@@ -72,6 +72,11 @@ def colour_project():
     ]
 
 
+def write_model_file(label, module="colournet"):
+    shared = "task: classification\nlibrary: custom\nname: net\ncheckpoint: net.safetensors\nimage: {size: 8}\n"
+    Path(f"{label}.yaml").write_text(f"{shared}label: {label}\n_target_: {module}.build\n")
+
+
 def tokenizer():
     vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
     return transformers.BertTokenizer(vocab=vocabulary)

@@ -121,6 +121,7 @@ def test_workers_and_batch_size_do_not_change_the_numbers(colours):
             ["model=custom", "model._target_=nowhere.build", "model.checkpoint=net.safetensors"],
             "no module named 'nowhere'",
         ),
+        (["table=table2", "format=int8"], "its own formats"),
         (["device=gpu"], "Unknown device"),
         (["export=tflite"], "Unknown export"),
     ],

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from .runner_support import quantlib_run, scores
+from .runner_support import quantlib_run, scores, write_model_file
 
 # The second row's worker dies as soon as it builds its model.
 DYING = """
@@ -33,9 +33,8 @@ LAUNCHERS = {
 @pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_killed_worker_loses_only_its_row_and_the_table_then_equals_the_serial_one(launcher, colours):
     Path("dying.py").write_text(DYING)
-    shared = "task: classification\nlibrary: custom\nname: net\ncheckpoint: net.safetensors\nimage: {size: 8}\n"
-    for name, target in (("doomed", "dying"), ("sound", "colournet")):
-        Path(f"{name}.yaml").write_text(f"{shared}label: {name}\n_target_: {target}.build\n")
+    write_model_file("doomed", "dying")
+    write_model_file("sound")
     table = ["table=table5", "table.models=[doomed.yaml,sound.yaml]", "data.path=photos", "eval.resamples=50"]
     quantlib_run(*table, "output=serial")
 

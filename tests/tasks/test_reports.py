@@ -8,7 +8,7 @@ from PIL import Image
 from quantlib import codecs, formats, kernels, launch, rewrite
 from quantlib_tasks.reports import claims, publish, regress
 
-from .runner_support import quantlib_run, save_bert, sentences
+from .runner_support import quantlib_run, save_bert, sentences, write_model_file
 
 
 @pytest.mark.parametrize(
@@ -30,9 +30,7 @@ def test_the_verdict_rule(published, low, high, expected):
 
 def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     for model in ("resnet50", "mobilenetv2"):
-        Path(f"{model}.yaml").write_text(
-            f"label: {model}\ntask: classification\nlibrary: custom\nname: net\n_target_: colournet.build\ncheckpoint: net.safetensors\nimage: {{size: 8}}\n"
-        )
+        write_model_file(model)
     tables = ["table2", "table4", "table5", "figures"]
     for table in tables:
         quantlib_run(
