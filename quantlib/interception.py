@@ -115,15 +115,18 @@ def _dispatch(frame: Frame, handler: Handler, func: Any, args: Sequence[Any], kw
     counter = "product" if call.kind == "product" else "layer"
     frame.calls[counter] += 1
     weighted = call.as_linear() if call.kind == "product" and call.weight.ndim == 2 else call
-    base = call.weight if isinstance(call.weight, nn.Parameter) or call.weight._base is None else call.weight._base
-    name = handler.parameter_name(base) if weighted.kind != "product" else None
-    if name is not None and (place := _part_of(base, name, weighted)):
+    if place := _locate(handler, weighted):
         return handler.multiply(frame, place, weighted)
+    if call.kind == "product" and call.input.ndim == 2 and (place := _locate(handler, mirrored := call.mirrored())):
+        return handler.multiply(frame, place, mirrored).mT
     return handler.multiply(frame, Place(call.kind, caller=frame.name, ordinal=frame.calls[counter] - 1), call)
 
 
-def _part_of(parameter: Tensor, name: str, call: Call) -> Place | None:
-    """Recognise a weight that is the parameter, a run of its rows or one entry of it, transposed or not."""
+def _locate(handler: Handler, call: Call) -> Place | None:
+    """Recognise a weight that is a parameter, a run of its rows or one entry of it, transposed or not."""
+    parameter = call.weight if isinstance(call.weight, nn.Parameter) or call.weight._base is None else call.weight._base
+    if call.kind == "product" or (name := handler.parameter_name(parameter)) is None:
+        return None
     if call.weight is parameter:
         return Place(call.kind, name)
     for transposed in (False, True)[: 1 + (call.weight.ndim == 2)]:

@@ -72,6 +72,10 @@ class Call(NamedTuple):
     def as_linear(self) -> "Call":
         return Call("linear", self.input, self.weight.t(), self.arguments, lambda x, weight: self.run(x, weight.t()))
 
+    def mirrored(self) -> "Call":
+        """weight @ x as a linear layer on x's columns. Its output is transposed too."""
+        return Call("linear", self.weight.mT, self.input, self.arguments, lambda x, weight: self.run(weight, x.mT).mT)
+
     def macs(self, output: Tensor) -> int:
         if self.kind == "product":
             return output.numel() * self.input.shape[-1]

@@ -70,6 +70,7 @@ def test_a_transposed_convolution_has_its_scales_on_axis_1():
         lambda self, x: x @ self.w.T,
         lambda self, x: torch.addmm(torch.zeros(4), x, self.w.t()),
         lambda self, x: x.mm(self.w.t()),
+        lambda self, x: (self.w @ x.T).T,
         lambda self, x: functional.linear(x, self.w * 1),
         lambda self, x: functional.conv1d(x[:, :, None], self.w[:, :, None])[:, :, 0],
     ],
