@@ -1,5 +1,6 @@
 """One model on one data set: what identifies its results, found without importing torch."""
 
+import copy
 import json
 import sys
 from contextlib import suppress
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from omegaconf import DictConfig
+from omegaconf import DictConfig, open_dict
 
 import quantlib
 from quantlib.recipes import Recipe, get_recipe
@@ -25,6 +26,8 @@ from .store import Result, Store, slug
 
 _PACKAGES = ("quantlib-fp8", "torch", "torchvision", "numba", "numpy", "pillow", "timm", "transformers", "pycocotools")
 _OPENMMLAB_PACKAGES = ("mmdet", "mmsegmentation", "mmengine", "mmcv", "mmcv-lite")
+# At their own sizes these models would take a CPU minutes a photo, and the sample is meant to be quick.
+_SAMPLE_SIZES = {"detection": [640, 640], "segmentation": [512, 256]}
 # By the end of a transformers checkpoint's class name.
 _TASK_OF_HEAD = {
     "ImageClassification": "classification",
@@ -53,6 +56,9 @@ class Experiment:
             raise missing_extra(cfg.model.label, "openmmlab")
         splits = data.read(cfg, task)
         checkpoint = checkpoints.resolve(cfg, splits.name == "sample")
+        if splits.name == "sample" and cfg.model.library == "openmmlab" and "resize" not in cfg.model:
+            with open_dict(cfg := copy.deepcopy(cfg)):
+                cfg.model.resize = _SAMPLE_SIZES[task]
         settings = {key: plain(cfg[key]) for key in ("model", "seed", "device", "dtype", "calibration")}
         settings["model"] = {key: value for key, value in settings["model"].items() if key != "checkpoint"}
         settings["eval"] = {key: value for key, value in cfg.eval.items() if key != "memory_gb"}

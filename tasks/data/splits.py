@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from omegaconf import DictConfig
 
-from ..errors import Unavailable, first_line
+from ..errors import Unavailable
 
 T = TypeVar("T")
 IMAGE_SUFFIXES = {".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".jfif", ".avif", ".heic"}
@@ -104,4 +104,4 @@ def from_hub(name: str, *args: Any, **options: Any) -> Any:
     try:
         return datasets.load_dataset(name, *args, **options)
     except OSError as error:
-        raise Unavailable(f"Cannot read {name} from the Hugging Face hub: {first_line(error)}") from error
+        raise Unavailable(f"Cannot read {name} from the Hugging Face hub ({type(error).__name__}).") from error

@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import onnx
@@ -8,6 +9,7 @@ import pytest
 import timm
 import torch
 from hydra import compose, initialize_config_module
+from omegaconf import OmegaConf
 from safetensors.torch import load_file, save_file
 
 import quantlib as ql
@@ -206,3 +208,36 @@ def test_a_version_1_result_still_opens(here):
     assert value("int4", "top1") == read_result(stored)["scores"]["top1"]["value"]
     Path("outputs/runs/old.json").write_text(stored.read_text().replace('"quantlib_result": 1', '"quantlib_result": 9'))
     assert "format version 9" in refusal("table=table1")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "extra"),
+    [
+        (["model=pspnet"], "openmmlab"),
+        (["format=int8", "export=onnx"], "onnx"),
+        (["-m", "table=table2", "hydra/launcher=ray_gpu"], "cluster"),
+    ],
+)
+def test_a_missing_extra_is_one_line_with_its_command(arguments, extra, here, monkeypatch, capsys):
+    for module in ("experiment", "exporting", "sweeps"):
+        monkeypatch.setattr(f"quantlib_tasks.{module}.find_spec", lambda _: None)
+    assert refusal(*arguments).endswith(f"pip install 'quantlib-fp8[{extra}]'")
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("preset", "key"), [("ray_gpu", "ray.remote.num_gpus"), ("slurm_gpu", "gpus_per_node")])
+def test_the_cluster_presets_take_one_gpu_a_job(preset, key):
+    with initialize_config_module("quantlib_conf", version_base="1.3"):
+        launcher = compose("config", [f"hydra/launcher={preset}"], return_hydra_config=True).hydra.launcher
+    assert OmegaConf.select(launcher, key) == 1 and "hydra_plugins" in launcher._target_
+
+
+def test_a_wheel_would_hold_every_package():
+    root = Path(__file__).parents[2]
+    layout = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]
+    found = {
+        ".".join([name, *path.parent.relative_to(root / folder).parts])
+        for name, folder in layout["package-dir"].items()
+        for path in (root / folder).rglob("*.py")
+    }
+    assert found == set(layout["packages"])

@@ -108,7 +108,7 @@ def test_without_the_hub_only_data_auto_falls_back_to_the_sample(here, monkeypat
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     save_bert("model", kind=transformers.BertForMaskedLM)
-    assert "offline" in refusal(*LOCAL, "data=hub")
+    assert "Cannot read nyu-mll/glue" in refusal(*LOCAL, "data=hub")
     quantlib_run(*LOCAL)
     assert set(scores().data) == {"sample"} and set(scores().metric) == {"agreement", "kl"}
 
