@@ -158,7 +158,7 @@ def grid(frame: pd.DataFrame, style: str) -> str:
 def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str) -> str:
     """Save the table in all its forms, and return the one for the terminal."""
     if table["name"] == "table1":
-        sections = {"": (long := format_table()).fillna("").astype(str)}
+        sections = {"": (long := format_table()).astype(str).fillna("")}
     else:
         sections, records = _sections(table, rows)
         long = pd.DataFrame(records, columns=["row", "column", *frames.COLUMNS, "reason"])
