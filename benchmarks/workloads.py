@@ -4,22 +4,19 @@ import os
 from itertools import cycle, islice
 from typing import Any
 
-import hydra
 import numpy as np
 from torch import nn
 
-from quantlib_conf.format import register
 from quantlib_tasks import evaluation
 from quantlib_tasks.experiment import Experiment
+from quantlib_tasks.settings import compose
 from quantlib_tasks.task import Task
 
 
 def task_for(model: str, *overrides: str) -> Task:
     if not os.environ.get("QUANTLIB_DATA"):
         raise ValueError("The model benchmarks need real data: set QUANTLIB_DATA (see docs/data.md).")
-    register()
-    with hydra.initialize_config_module("quantlib_conf", version_base="1.3"):
-        return evaluation.build_task(Experiment.of(hydra.compose("config", [f"model={model}", *overrides])))
+    return evaluation.build_task(Experiment.of(compose([f"model={model}", *overrides])))
 
 
 def calibration_batches(task: Task) -> list[Any]:

@@ -17,7 +17,7 @@ from .observers import Distribution, Observer, Rows, RowSampler
 from .operations import STANDARD_KINDS, standard_kind, to_matrix
 from .plan import Place
 from .recipes import checked_scope
-from .watching import Found, Sighting, Watcher, layer_name
+from .watching import Sighting, Watcher, layer_name
 
 
 @dataclass(frozen=True, eq=False)
@@ -151,7 +151,6 @@ def _run_on_clone(feed: Feed, batch: Any, model: nn.Module) -> Any:
 
 def _summarise(watcher: Watcher, recorder: _Recorder) -> tuple[dict[str, Observation], dict[str, str]]:
     sites, skipped, sole_users = {}, {}, watcher.sole_users()
-    found: Found
     for place, found in watcher.found.items():
         if found.obstacle or place not in recorder.inputs:
             skipped[found.layer] = found.obstacle or "calibration gave it nothing but padding"
@@ -167,7 +166,7 @@ def _summarise(watcher: Watcher, recorder: _Recorder) -> tuple[dict[str, Observa
     for site in _sites_by_type(watcher.model):
         if site.place.kind != "unseen" and site.callers[0] not in reached:
             skipped[site.layer] = "calibration never reached it"
-    for place in [place for place in watcher.found if place.is_stacked and place.parameter]:
+    for place in dict.fromkeys(replace(place, rows=None) for place in watcher.found if place.is_stacked):
         for entry in range(len(watcher.model.get_parameter(place.parameter or ""))):
             if (other := replace(place, rows=(entry, entry + 1))) not in watcher.found:
                 skipped[layer_name(other, watcher.modules)] = "calibration never reached it"

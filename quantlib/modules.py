@@ -87,14 +87,14 @@ def set_parameter(module: nn.Module, name: str, values: Tensor) -> None:
     setattr(module, name, nn.Parameter(values.detach().to(like.dtype), like.requires_grad))
 
 
-def fingerprint(model: nn.Module, *, values: bool = True) -> str:
-    """A digest of the state dict, or of its names and shapes alone. It is the same on every device."""
+def fingerprint(model: nn.Module) -> str:
+    """A digest of the state dict. It is the same on every device."""
     digest = xxhash.xxh3_64()
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, Tensor):
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
-            if values and tensor.is_meta:
+            if tensor.is_meta:
                 raise ValueError(f"{name} is on the meta device. Load the whole model into memory.")
-            if values and tensor.numel():
+            if tensor.numel():
                 digest.update(tensor.to_dense().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()

@@ -15,7 +15,7 @@ from .formats import Format
 from .observers import Rows
 from .plan import Place, Plan
 from .recipes import Recipe, get_recipe, matches
-from .watching import Sighting, Watcher
+from .watching import NEEDS_SCOPE, Sighting, Watcher
 
 _SCOPE_OF = {"product": "attention", "activation": "extra"}
 _STREAMED_ELEMENTS = 1 << 23
@@ -62,7 +62,7 @@ def _assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe]
     for layer, seen in calibration.sites.items():
         if (scope := _SCOPE_OF.get(seen.place.kind)) and scope not in recipe.scope:
             if scope == "attention":
-                skipped[layer] = "it multiplies two activations, which takes scope=attention"
+                skipped[layer] = NEEDS_SCOPE
         elif own := recipe.for_layer(layer):
             recipes[layer] = own
         else:

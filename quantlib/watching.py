@@ -17,6 +17,7 @@ from .modules import close_fast_paths, light_copy
 from .operations import Call, patches
 from .plan import Place
 
+NEEDS_SCOPE = "it multiplies two activations, which takes scope=attention"
 _POOLS = [getattr(nn, f"{kind}Pool{rank}d") for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg") for rank in "123"]
 EXTRA_MODULES = (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Softmax, *_POOLS)
 _UNSUPPORTED = {"einsum", "tensordot", "bilinear", "mv", "addmv", "addbmm", "_grouped_mm", "grouped_mm_fallback"}
@@ -149,7 +150,7 @@ class Watcher(Handler):
         # An outer product, such as rotary embeddings' positions times frequencies, sums nothing.
         if frame.name is None or call.input.shape[-1] == 1:
             return
-        found = self._note(frame, place, call.macs(output), None if self.opens_attention else _NEEDS_SCOPE)
+        found = self._note(frame, place, call.macs(output), None if self.opens_attention else NEEDS_SCOPE)
         found.reduction = max(found.reduction, call.input.shape[-1])
         if not found.obstacle:
             # Keys come transposed, so their tokens are on the last axis; values' are not.
@@ -170,7 +171,7 @@ class Watcher(Handler):
             query, key = [*args, *(kwargs[part] for part in ("query", "key") if part in kwargs)][:2]
             for back, x in ((2, query), (1, result)):
                 place = Place("product", caller=frame.name, ordinal=frame.calls["product"] - back)
-                self._note(frame, place, x.numel() * key.shape[-2], _NEEDS_SCOPE)
+                self._note(frame, place, x.numel() * key.shape[-2], NEEDS_SCOPE)
         if reads_values(func, result):
             self._note_reads((*args, *kwargs.values()), result)
         return result
@@ -195,9 +196,6 @@ class Watcher(Handler):
         return {
             p for places in users.values() if all(are_apart(*two) for two in combinations(places, 2)) for p in places
         }
-
-
-_NEEDS_SCOPE = "it multiplies two activations, which takes scope=attention"
 
 
 def _count_macs(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple[Any, int]:

@@ -16,6 +16,7 @@ import quantlib as ql
 from quantlib.recipes import Recipe
 
 from .experiment import Experiment, head_of, source_digest, versions
+from .intervals import difference
 from .layers import describe_layers
 from .store import Store
 from .task import Scores, Task
@@ -121,9 +122,7 @@ def summarise(scores: Scores, reference: Scores) -> dict[str, dict[str, float]]:
     for metric, values in scores.items():
         if not np.isfinite(values).all():
             raise ValueError(f"The {metric} is not a number: the model's output holds NaN or Inf. Try dtype=float32.")
-        differences = values - reference[metric]
-        low, high = np.percentile(differences[1:], [2.5, 97.5])
-        summary[metric] = {"value": values[0], "delta": differences[0], "delta_low": low, "delta_high": high}
+        summary[metric] = difference(values, reference[metric])
     return summary
 
 

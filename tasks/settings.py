@@ -7,12 +7,14 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import hydra
 import yaml
 from omegaconf import DictConfig, OmegaConf
 
 import quantlib_conf
 from quantlib.errors import unknown
 from quantlib.recipes import RECIPE_NAMES, Recipe, get_recipe
+from quantlib_conf.format import register
 
 CONF = Path(quantlib_conf.__file__).parent
 TASKS = ("classification", "detection", "segmentation", "text", "perplexity")
@@ -44,6 +46,13 @@ EXPORTS = ("safetensors", "onnx")
 @cache
 def read_yaml(name: str) -> dict[str, Any]:
     return yaml.safe_load((CONF / f"{name}.yaml").read_text(encoding="utf-8"))
+
+
+def compose(overrides: list[str]) -> DictConfig:
+    """The configuration that a command line with these overrides would give."""
+    register()
+    with hydra.initialize_config_module("quantlib_conf", version_base="1.3"):
+        return hydra.compose("config", overrides)
 
 
 def options_of(group: str) -> list[str]:

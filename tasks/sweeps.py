@@ -5,10 +5,8 @@ import traceback
 from collections.abc import Callable
 from importlib.util import find_spec
 
-import hydra
-from omegaconf import DictConfig
-
 from .errors import first_line, missing_extra
+from .settings import compose
 
 
 def spread_table(sweep: Callable[[], None]) -> None:
@@ -21,7 +19,7 @@ def spread_table(sweep: Callable[[], None]) -> None:
         )
         if launcher != argument and plugin and not _has_plugin(f"hydra_{plugin}_launcher"):
             raise missing_extra(f"hydra/launcher={launcher}", "cluster")
-    cfg = _compose([word for word in sys.argv[1:] if "=" in word and not word.lstrip("+~").startswith(("-", "hydra"))])
+    cfg = compose([word for word in sys.argv[1:] if "=" in word and not word.lstrip("+~").startswith(("-", "hydra"))])
     rows = commands.checked_rows(cfg)
     sys.argv.insert(
         1 + next(i for i, word in enumerate(sys.argv) if word.startswith("table=")), f"row=range({max(len(rows), 1)})"
@@ -47,8 +45,3 @@ def _wait_for_the_rest(error: Exception) -> None:
 
 def _has_plugin(name: str) -> bool:
     return bool(find_spec("hydra_plugins") and find_spec(f"hydra_plugins.{name}"))
-
-
-def _compose(overrides: list[str]) -> DictConfig:
-    with hydra.initialize_config_module("quantlib_conf", version_base="1.3"):
-        return hydra.compose("config", overrides)

@@ -11,6 +11,7 @@ import pandas as pd
 
 from quantlib.files import write_text
 
+from ..intervals import difference
 from ..settings import read_yaml
 from ..store import Result
 from . import figures, tables
@@ -76,7 +77,7 @@ def _untested(claim: str, published: str, need: str) -> Claim:
 
 
 def _judged(claim: str, published: float, own: np.ndarray, other: np.ndarray, any_size: bool = False) -> Claim:
-    gap = tables.difference(own, other)
+    gap = difference(own, other)
     shown = ("above 0" if published > 0 else "below 0") if any_size else f"{published:+.2f}"
     return Claim(
         claim, shown, tables.interval(gap, ""), verdict(published, gap["delta_low"], gap["delta_high"], any_size)

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import hydra
 import numpy as np
 import torch
 from tabulate import tabulate
@@ -19,12 +18,12 @@ from torch import Tensor, nn
 
 import quantlib as ql
 from quantlib.files import write_text
-from quantlib_conf.format import register
 
 from .. import evaluation
 from ..cli import tune_allocator
 from ..errors import Unavailable
 from ..experiment import Experiment
+from ..settings import compose
 from ..task import Task
 
 BASELINES = Path("results/baselines")
@@ -103,9 +102,7 @@ def compare(baseline: dict[str, Summary], found: dict[str, Summary]) -> Iterator
 
 def measure(overrides: list[str], recipes: list[str]) -> tuple[str, dict[str, Summary]]:
     """The data's name, and each recipe's summary. It never reads an earlier result."""
-    register()
-    with hydra.initialize_config_module("quantlib_conf", version_base="1.3"):
-        experiment = Experiment.of(hydra.compose("config", [*_SMALL, *overrides]))
+    experiment = Experiment.of(compose([*_SMALL, *overrides]))
     task = evaluation.build_task(experiment)
     plans = {recipe.name: plan for recipe, plan, *_ in evaluation.plans_for(task, [*map(ql.get_recipe, recipes)])}
     models, found = {name: ql.apply(task.model, plan) for name, plan in plans.items()}, {}

@@ -13,6 +13,7 @@ from tabulate import tabulate
 
 from quantlib.files import write_text
 
+from ..intervals import difference
 from ..store import Result
 from . import frames
 from .formats import format_table
@@ -48,12 +49,6 @@ def interval(score: Mapping[str, float], metric: str) -> str:
 def resampled(results: Sequence[Result]) -> np.ndarray:
     """The mean headline score of some results: on the plain set, then on each resample."""
     return np.mean([[r["scores"][headline(r)]["value"], *r["resampled"][headline(r)]] for r in results], 0)
-
-
-def difference(own: np.ndarray, other: np.ndarray) -> dict[str, float]:
-    """The paired bootstrap's 95% interval, from two of `resampled`'s results."""
-    low, high = np.percentile((own - other)[1:], [2.5, 97.5])
-    return {"value": own[0], "delta": own[0] - other[0], "delta_low": low, "delta_high": high}
 
 
 def sizes(results: Mapping[str, Result]) -> str:
