@@ -4,6 +4,7 @@ import argparse
 import re
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -23,19 +24,19 @@ def _span(values: pd.Series) -> str:
     return "" if values.isna().all() else " to ".join(ends)
 
 
-def _casts() -> pd.DataFrame:
+def _casts(device: str) -> pd.DataFrame:
     """A line per kind of work, with the range over its layouts or formats."""
-    table = casts.run()
+    table = casts.run(device)
     table.to_csv(ROOT / "outputs" / "casts.csv", index=False)
     is_plain, is_mac = table.work.str.startswith("fake_quantize"), table.work == "mac.matmul"
     kinds = table.work.str.partition(",")[0]
     table["work"] = kinds.where(~(is_plain | (kinds == "blocks")), kinds + " " + table.format)
     lines = []
-    for (device, work, size), group in table.groupby(["device", "work", "elements"], sort=False):
+    for (work, size), group in table.groupby(["work", "elements"], sort=False):
         limits = {"at most": group.max_ratio.max(), "peer at least": group.min_speedup.max()}
         lines.append(
             {
-                "work": f"{work}, {device}" if device != "cpu" else work,
+                "work": work,
                 "elements": f"{size >> 20}M" if size >> 20 else f"{size >> 10}K",
                 "our time": f"{_span(group.per_second / 1e6)} M MAC/s"
                 if is_mac[group.index].all()
@@ -51,9 +52,14 @@ def _casts() -> pd.DataFrame:
     return pd.DataFrame(lines)
 
 
+_GPU_SECTIONS: dict[str, Callable[[], Any]] = {
+    "cuda-casts": partial(_casts, "cuda"),
+    "cuda-forward": partial(models.forward, "cuda"),
+}
 SECTIONS: dict[str, Callable[[], Any]] = {
-    "casts": _casts,
-    "forward": models.forward,
+    **(_GPU_SECTIONS if torch.cuda.is_available() else {}),
+    "casts": partial(_casts, "cpu"),
+    "forward": partial(models.forward, "cpu"),
     "search": models.search,
     "memory": memory.run,
     "row": models.row,

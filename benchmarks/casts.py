@@ -33,14 +33,7 @@ def _scale(name: str) -> float:
 
 
 def _time(calls: dict[str, Callable[[], object]], x: Tensor) -> dict[str, float]:
-    if x.is_cuda:
-        calls = {name: partial(_run_and_wait, call) for name, call in calls.items()}
-    return interleaved(calls, ROUNDS[tuple(x.shape)])  # type: ignore[index]
-
-
-def _run_and_wait(call: Callable[[], object]) -> None:
-    call()
-    torch.cuda.synchronize()
+    return interleaved(calls, ROUNDS[tuple(x.shape)] if x.is_cpu else 20, x.is_cuda)  # type: ignore[index]
 
 
 def _row(work: str, name: str, x: Tensor, seconds: float, baseline: str, baseline_seconds: float, limit: float) -> Row:
@@ -104,7 +97,7 @@ def _mac() -> Iterator[Row]:
         yield where | {"min_per_second": 50e6}
 
 
-def run() -> pd.DataFrame:
+def run(device: str = "cpu") -> pd.DataFrame:
     """A row per measurement. `ratio` is our time over the baseline's, and `speedup` the best peer's over ours.
 
     `met` says whether the row is within its `max_ratio`, `min_speedup` and `min_per_second`, where it has them.
@@ -113,10 +106,12 @@ def run() -> pd.DataFrame:
     torch.empty(31 << 20, dtype=torch.uint8)
     rows: list[Row] = []
     with torch.no_grad():
-        for device in ["cpu", *["cuda"] * torch.cuda.is_available()]:
-            rows += [row for shape in ROUNDS for row in _beside_peers(shape, device)]
-            rows += [row for work in (_variants, _blocks) for shape in (MEDIUM, LARGE) for row in work(shape, device)]
-    table = pd.DataFrame([*rows, *_mac()])
+        rows += [row for shape in ROUNDS for row in _beside_peers(shape, device)]
+        # On a GPU the smaller size would time the launch, not the kernel.
+        shapes = (MEDIUM, LARGE) if device == "cpu" else (LARGE,)
+        rows += [row for work in (_variants, _blocks) for shape in shapes for row in work(shape, device)]
+    table = pd.DataFrame([*rows, *(_mac() if device == "cpu" else [])])
+    table = table.reindex(columns=table.columns.union(["min_speedup", "min_per_second"], sort=False))
     table["per_second"] = table["elements"] / table["seconds"]
     missed = table.eval("ratio > max_ratio or speedup < min_speedup or per_second < min_per_second")
     return table.assign(met=~missed)

@@ -21,18 +21,19 @@ FORMATS = RECIPES["all_mixed"].candidates
 
 
 @cache
-def fastest_cast(name: str) -> Cast:
-    x, scale = torch.randn(1 << 20), torch.tensor(0.25)
+def fastest_cast(name: str, device: str) -> Cast:
+    x, scale = torch.randn(1 << (20 if device == "cpu" else 24), device=device), torch.tensor(0.25, device=device)
     casts = checked_casts(name, x, scale)
-    seconds = interleaved({peer: partial(cast, x, scale) for peer, cast in casts.items()}, 5)
+    seconds = interleaved({peer: partial(cast, x, scale) for peer, cast in casts.items()}, 5, x.is_cuda)
     best = casts[min(seconds, key=seconds.__getitem__)]
     for size in (999, 9999):  # two more sizes make a compiled cast accept any
-        best(torch.randn(size), scale)
+        best(x[:size].clone(), scale)
     return best
 
 
 def cast(x: Tensor, name: str, peak: Tensor) -> Tensor:
-    return fastest_cast(name)(x.detach().reshape(-1), peak / ql.get_format(name).target).view(x.shape)
+    scale = peak / ql.get_format(name).target
+    return fastest_cast(name, x.device.type)(x.detach().reshape(-1), scale).view(x.shape)
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:
@@ -52,7 +53,7 @@ def watch(model: nn.Module, run: Callable[[nn.Module], Any], hook: Callable[[str
 
 def input_peaks(model: nn.Module, run: Callable[[nn.Module], Any]) -> dict[str, Tensor]:
     peaks: dict[str, Tensor] = defaultdict(lambda: torch.tensor(0.0))
-    watch(model, run, lambda name, layer, x, y: peaks.update({name: peaks[name].maximum(x.abs().max())}))
+    watch(model, run, lambda name, layer, x, y: peaks.update({name: x.abs().max().maximum(peaks[name])}))
     return peaks
 
 

@@ -16,9 +16,10 @@ from torch import nn
 import quantlib as ql
 from quantlib.folding import fold
 from quantlib.modules import light_copy
+from quantlib_tasks.evaluation import CalibrationBatches
 from quantlib_tasks.task import Task
 
-from . import hooks
+from . import hooks, peers
 from .timing import interleaved
 from .workloads import calibration_batches, full_length_batches, task_for
 
@@ -48,20 +49,25 @@ def _seconds(call: Callable[[], Any]) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
-def forward() -> Iterator[Row]:
+def forward(device: str) -> Iterator[Row]:
     for model, (limit, settings, rounds) in _FORWARD.items():
-        task = task_for(model, "calibration.samples=16", "eval.limit=1", *settings)
-        batches = calibration_batches(task)[:1]
+        is_quick, on_gpu = rounds > 4, device == "cuda"
+        task = task_for(
+            model, "eval.limit=1", *([] if on_gpu else ["calibration.samples=16", *settings]), device=device
+        )
+        batches = [next(iter(CalibrationBatches(task)))]
         run = runner(task, batches)
         calibration = ql.calibrate(task.model, batches, forward=task.calibrate_on)
         peaks, models = hooks.input_peaks(task.model, run), {("", "fp32"): task.model}
-        names = ("int8", "e4m3fn", "e3m4", "hif8") if rounds > 4 else ("int8", "hif8")
+        names = ("int8", "e4m3fn", "e3m4", "hif8") if is_quick else ("int8", "hif8")
         for name in names:
             models[name, "ours"] = ql.apply(task.model, ql.select(calibration, name))
-            models[name, "hooks"] = hooks.quantized(task.model, peaks, dict.fromkeys(peaks, (name, name)))
-            if name in ("int8", "e4m3fn") and rounds > 4:
+            if peers.casts(name, device):
+                models[name, "hooks"] = hooks.quantized(task.model, peaks, dict.fromkeys(peaks, (name, name)))
+            if name in ("int8", "e4m3fn") and is_quick:
                 models[name, "ModelOpt"] = hooks.with_modelopt(task.model, run, name)
-        seconds = interleaved({" ".join(key): partial(run, own) for key, own in models.items()}, rounds)
+        calls = {" ".join(key): partial(run, own) for key, own in models.items()}
+        seconds = interleaved(calls, 10 if on_gpu else rounds, on_gpu)
         for name in names:
             ratios = {tool: seconds[f"{name} {tool}"] / seconds[" fp32"] for format, tool in models if format == name}
             yield {"model": model, "format": name, **ratios, "target": limit, "met": ratios["ours"] <= limit}
@@ -109,10 +115,11 @@ def _row_by_hooks(model: str) -> dict[str, float]:
 def row() -> Iterator[Row]:
     """Our time includes starting Python; the peer's leaves out its imports and its compiling."""
     for name in (*hooks.FORMATS, "e4m3fn"):
-        hooks.fastest_cast(name)
+        hooks.fastest_cast(name, "cpu")
     for model in ("mobilenetv2", "resnet18"):
         with tempfile.TemporaryDirectory() as output:
             command = [sys.executable, "tasks/run.py", "table=table2", f"table.models=[{model}]", f"output={output}"]
+            command.append("device=cpu")
             ours, again = (_seconds(partial(subprocess.run, command, check=True, capture_output=True))[0] for _ in "12")
             found = pd.read_csv(Path(output, "results.csv")).query("metric == 'top1'").set_index("format")
         theirs, scores = _seconds(partial(_row_by_hooks, model))

@@ -13,10 +13,10 @@ from quantlib_tasks.settings import compose
 from quantlib_tasks.task import Task
 
 
-def task_for(model: str, *overrides: str) -> Task:
+def task_for(model: str, *overrides: str, device: str = "cpu") -> Task:
     if not os.environ.get("QUANTLIB_DATA"):
         raise ValueError("The model benchmarks need real data: set QUANTLIB_DATA (see docs/data.md).")
-    return evaluation.build_task(Experiment.of(compose([f"model={model}", *overrides])))
+    return evaluation.build_task(Experiment.of(compose([f"model={model}", f"device={device}", *overrides])))
 
 
 def calibration_batches(task: Task) -> list[Any]:

@@ -49,6 +49,10 @@ def round_blocks(
         if tensor_scale is None and format.block_scale_format:
             tensor_scale = _tensor_scale(launch.finite_peak_on_cpu(x), np.float32(format.target))
         return launch.round_blocks_on_cpu(x, format, axis, float(tensor_scale or 1))
+    if generator is None and launch.runs_in_triton(x):
+        if tensor_scale is None and format.block_scale_format:
+            tensor_scale = _tensor_scale(launch.finite_peak_on_gpu(x), launch.scale_for(format.target, x))
+        return launch.round_blocks_on_gpu(x, format, axis, tensor_scale)
     blocks = split(x, format, axis)
     scales = block_scales(blocks, format, tensor_scale)
     if generator is None:

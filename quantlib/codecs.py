@@ -81,13 +81,15 @@ def encode(x: Tensor, format: str | Format, scale: float | Tensor = 1.0, *, satu
 
 
 def codes_of(x: Tensor, format: Format, scale: float | Tensor, saturate: bool = True) -> Tensor:
-    table = _code_table(format, saturate)
+    table = _code_table(format, saturate, x.device)
     if launch.runs_in_numba(x):
         codes, failed = _convert_on_cpu(x, torch.uint8, format, scale, table, saturate)
+    elif launch.runs_in_triton(x):
+        codes, failed = launch.convert_on_gpu(x, torch.uint8, format, scale, table, saturate)
     else:
         scale = launch.scale_for(scale, x)
         rounded = kernels.round_to_grid(x.to(scale.dtype) / scale, launch.grid_for(format, x, saturate))
-        entries = table.to(x.device)[(rounded.float().view(torch.int32) >> 16) & 0xFFFF]
+        entries = table[(rounded.float().view(torch.int32) >> 16) & 0xFFFF]
         codes, failed = entries.to(torch.uint8), bool((entries == kernels.NO_CODE).any())
     if failed:
         cause = "NaN" if x.isnan().any() else "overflow, and saturate is off"
@@ -105,11 +107,13 @@ def decode(codes: Tensor, format: str | Format, scale: float | Tensor = 1.0) -> 
 
 
 def values_of(codes: Tensor, format: Format, scale: float | Tensor) -> Tensor:
-    table = _value_table(format)
+    table = _value_table(format, codes.device)
     if launch.runs_in_numba(codes):
         values, failed = _convert_on_cpu(codes, torch.float32, format, scale, table, True)
+    elif launch.runs_in_triton(codes):
+        values, failed = launch.convert_on_gpu(codes, torch.float32, format, scale, table)
     else:
-        entries = table.to(codes.device)[codes.int()]
+        entries = table[codes.int()]
         values, failed = entries.view(torch.float32) * scale, bool((entries == kernels.NO_CODE).any())
     if failed:
         unused = next(code for code in codes.unique().tolist() if table[code] == kernels.NO_CODE)
@@ -129,17 +133,17 @@ def _convert_on_cpu(
 
 
 @cache
-def _value_table(format: Format) -> Tensor:
+def _value_table(format: Format, device: torch.device) -> Tensor:
     """The float32 bits of each of the 256 codes."""
     table = np.full(256, kernels.NO_CODE, np.int32)
     for code, value in enumerate(format.code_values):
         if value is not None:
             table[code] = np.float32(value).view(np.int32)
-    return torch.from_numpy(table)
+    return launch.lasting_tensor(table, device)
 
 
 @cache
-def _code_table(format: Format, saturate: bool) -> Tensor:
+def _code_table(format: Format, saturate: bool, device: torch.device) -> Tensor:
     """The code of each rounded value, indexed by its top 16 bits, which hold all of a value this narrow."""
     values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
     table = np.full(1 << 16, kernels.NO_CODE, np.int32)
@@ -155,7 +159,7 @@ def _code_table(format: Format, saturate: bool) -> Tensor:
             table[overflows & (np.signbit(values) == (value < 0))] = code
         elif not math.isnan(value):
             table[np.float32(value).view(np.uint32) >> 16] = code
-    return torch.from_numpy(table)
+    return launch.lasting_tensor(table, device)
 
 
 def _element_format(format: str | Format) -> Format:

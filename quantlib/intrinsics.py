@@ -44,6 +44,12 @@ def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
     return torch.where(condition, chosen, otherwise)
 
 
+@_in_numba(ir.IRBuilder.fdiv)
+def divide(x: Any, divisor: Any) -> Any:
+    """Correctly rounded, which Triton's operator is not."""
+    return x / divisor
+
+
 @_in_numba(_on_bits(ir.IRBuilder.and_))
 def bit_and(x: Any, mask: Any) -> Any:
     """AND the bit patterns of two floats. With a mask of Inf, this is the power of two at or below |x|."""

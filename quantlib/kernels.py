@@ -22,6 +22,7 @@ from .intrinsics import (
     bit_or,
     bits_of,
     defer,
+    divide,
     fill,
     float_from_bits,
     floats_between,
@@ -140,9 +141,9 @@ def block_scale(peak: Any, grid: Grid, scale_grid: Grid | None, tensor_scale: An
     """The scale of a block with this largest magnitude: a power of two, or a value of `scale_grid`."""
     if scale_grid is None:
         # From the bits, since in float32 floor(log2(127.99999)) is 7.
-        scale = bit_and(peak, grid.infinity) / bit_and(grid.high, grid.infinity)
+        scale = divide(bit_and(peak, grid.infinity), bit_and(grid.high, grid.infinity))
     else:
-        scale = round_to_grid(peak / grid.high / tensor_scale, scale_grid)
+        scale = round_to_grid(divide(divide(peak, grid.high), tensor_scale), scale_grid)
         scale = where(scale > scale_grid.min_step, scale, scale_grid.min_step) * tensor_scale
     scale = where(scale > grid.min_block_scale, scale, grid.min_block_scale)
     return where(scale < grid.max_block_scale, scale, grid.max_block_scale)

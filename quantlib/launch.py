@@ -1,10 +1,11 @@
-"""Run the rounding rule over a tensor: a Numba loop on the CPU, a compiled kernel on CUDA, plain torch elsewhere."""
+"""Run the rounding rule over a tensor: a Numba loop on the CPU, a Triton kernel on CUDA, plain torch elsewhere."""
 
 import ctypes
 import os
 import threading
 from collections.abc import Callable
 from functools import cache
+from importlib.util import find_spec
 from typing import Any
 
 import numba
@@ -27,6 +28,7 @@ LIKE = {
 }
 if not get_host_cpu_features().get("f16c", True):
     del LIKE[torch.float16]  # LLVM would call a conversion routine that Numba does not link
+_HAS_TRITON = find_spec("triton") is not None  # torch brings it on Linux
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MIN_PARALLEL_SIZE = 1 << 15
 # From this size malloc maps fresh pages for every tensor, and faulting them in costs more than the arithmetic.
@@ -36,6 +38,7 @@ _FIRST_PROCESS = os.getpid()
 _TaskMemory = ctypes.c_int64 * (TASK_BYTES // 8)
 _pool = threading.local()
 _held_by_address: list[np.ndarray] = []
+_flags_of = cache(kernels.grid_flags)
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -50,6 +53,10 @@ def _is_plain(x: Tensor) -> bool:
 
 def runs_in_numba(x: Tensor) -> bool:
     return _is_plain(x) and x.is_cpu and x.dtype in LIKE
+
+
+def runs_in_triton(x: Tensor) -> bool:
+    return _HAS_TRITON and _is_plain(x) and x.is_cuda and x.dtype != torch.float64 and x.numel() > 0
 
 
 def thread_count(size: int) -> int:
@@ -160,12 +167,17 @@ def finite_peak_on_cpu(x: Tensor) -> np.float32:
     return np.int32(_run(kernels.finite_peak, x.numel(), x.numel(), x.data_ptr(), LIKE[x.dtype])).view(np.float32)
 
 
+def _extent(x: Tensor, axis: int) -> tuple[int, int]:
+    """An axis's length and stride."""
+    length = x.shape[axis] if x.ndim else 1
+    return length, x.stride(axis) if length > 1 else 1
+
+
 def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: float) -> Tensor:
     """Find each block's scale and round it, in one pass that keeps x's memory layout."""
     x = dense(x)
     result, size = _allocate(x, x.dtype), x.numel()
-    length = x.shape[axis] if x.ndim else 1
-    stride = x.stride(axis) if length > 1 else 1
+    length, stride = _extent(x, axis)
     scale_constants = format.block_scale_format and _cpu_grid(format.block_scale_format)[0]
     work = (x.data_ptr(), result.data_ptr(), LIKE[x.dtype], *_cpu_grid(format), scale_constants, tensor_scale)
     count = size // (length * stride) * -(-length // format.block)
@@ -180,12 +192,16 @@ def arithmetic_type(x: Tensor) -> torch.dtype:
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 
+def lasting_tensor(array: np.ndarray, device: torch.device) -> Tensor:
+    """For a cache, which must hold a real tensor whichever mode asked for it first."""
+    with torch.inference_mode(False), _disable_current_modes():
+        return torch.from_numpy(array).to(device)
+
+
 @cache
 def _constants_on(format: Format, dtype: torch.dtype, device: torch.device, saturate: bool) -> Tensor:
-    constants = kernels.grid_constants(format, np.float64 if dtype == torch.float64 else np.float32, saturate=saturate)
-    # What is cached must be a real tensor, whichever mode asked for it first.
-    with torch.inference_mode(False), _disable_current_modes():
-        return torch.from_numpy(constants).to(device)
+    precision = np.float64 if dtype == torch.float64 else np.float32
+    return lasting_tensor(kernels.grid_constants(format, precision, saturate=saturate), device)
 
 
 @torch.compiler.assume_constant_result
@@ -205,35 +221,56 @@ def scale_for(scale: float | Tensor, x: Tensor) -> Tensor:
     return torch.full((), scale, dtype=arithmetic_type(x), device=x.device)
 
 
-def round_scaled(x: Tensor, scale: Tensor, constants: Tensor, flags: kernels.Flags) -> Tensor:
-    grid = kernels.unpack_grid(constants, flags)
-    return (kernels.round_to_grid(x.to(scale.dtype) / scale, grid) * scale).to(x.dtype)
+def convert_on_gpu(
+    x: Tensor,
+    dtype: torch.dtype,
+    format: Format,
+    scale: float | Tensor,
+    table: Tensor | None = None,
+    saturate: bool = True,
+) -> tuple[Tensor, int]:
+    """As `convert_on_cpu`. Only with a `table` does it wait for the GPU."""
+    from . import cuda
+
+    x = dense(x)
+    result, constants = torch.empty_like(x, dtype=dtype), _constants_on(format, torch.float32, x.device, saturate)
+    failed = None if table is None else x.new_zeros(1, dtype=torch.int32)
+    number, scales, run = (1.0, *_lay_out(x, scale_for(scale, x))) if isinstance(scale, Tensor) else (scale, None, 1)
+    scaling = float(number), scales, 1 if scales is None else len(scales), run
+    cuda.run(cuda.convert, x, result, x.numel(), *scaling, constants, table, failed, _flags_of(format))
+    return result, 0 if failed is None else int(failed)
 
 
-@cache
-def _compiled() -> Callable[..., Tensor]:
-    # By default Triton divides approximately and its library functions flush subnormals.
-    exact: dict[str, Any] = {"eager_numerics.division_rounding": True, "eager_numerics.disable_ftz": True}
-    # Each dtype, set of flags and kind of scale compiles once; past the limit torch would quietly stop fusing.
-    return torch.compile(round_scaled, dynamic=True, options=exact, recompile_limit=256)  # type: ignore[call-overload]
+def finite_peak_on_gpu(x: Tensor) -> Tensor:
+    from . import cuda
+
+    peak = x.new_zeros((), dtype=torch.int32)
+    cuda.run(cuda.finite_peak, dense(x), peak, x.numel(), tile=8 * cuda.TILE)
+    return peak.view(torch.float32)
 
 
-def round_fused(x: Tensor, format: Format, scale: Tensor) -> Tensor:
-    """One kernel from torch.compile. Every input is viewed as 3-d, so that a few compilations serve all shapes."""
-    x = dense(x.detach())
-    scales, run = _lay_out(x, scale)
-    flat = x.permute(memory_order(x)).reshape(-1, scales.numel(), run)
-    result = _compiled()(flat, scales.reshape(-1, 1), constants_for(format, x), kernels.grid_flags(format))
-    return result.as_strided(x.shape, x.stride())
+def round_blocks_on_gpu(x: Tensor, format: Format, axis: int, tensor_scale: float | Tensor | None) -> Tensor:
+    from . import cuda
+
+    x = dense(x)
+    result, (length, stride) = torch.empty_like(x), _extent(x, axis)
+    grids = [own and _constants_on(own, torch.float32, x.device, True) for own in (format, format.block_scale_format)]
+    size = x.numel() // length * -(-length // format.block) * format.block
+    scaling = (1.0, tensor_scale) if isinstance(tensor_scale, Tensor) else (float(tensor_scale or 1), None)
+    work = (length, stride, *grids, *scaling, _flags_of(format), format.block)
+    # Side by side, blocks are read a row at a time, and a row should fill a memory transaction.
+    cuda.run(cuda.round_blocks, x, result, size, *work, tile=cuda.TILE if stride == 1 else 64 * format.block)
+    return result
 
 
 def round_nearest(x: Tensor, format: Format, scale: float | Tensor) -> Tensor:
     """round(x / scale) * scale, with no checks and no host synchronisation."""
     if runs_in_numba(x):
         return convert_on_cpu(x, x.dtype, format, scale)[0]
-    if x.is_cuda and x.numel() > 1 and _is_plain(x):
-        return round_fused(x, format, scale_for(scale, x))
-    return round_scaled(x, scale_for(scale, x), constants_for(format, x), kernels.grid_flags(format))
+    if runs_in_triton(x):
+        return convert_on_gpu(x, x.dtype, format, scale)[0]
+    scale = scale_for(scale, x)
+    return (kernels.round_to_grid(x.to(scale.dtype) / scale, grid_for(format, x)) * scale).to(x.dtype)
 
 
 def round_stochastically(x: Tensor, format: Format, scale: float | Tensor, generator: torch.Generator) -> Tensor:

@@ -1,4 +1,4 @@
-"""The compiled kernels against the same rule run by torch's operators, over layouts, threads and devices."""
+"""The compiled kernels against the same rule run by torch's operators, over layouts and threads."""
 
 import math
 import subprocess
@@ -18,7 +18,6 @@ FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 # One format for each branch of the rule.
 KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="There is no CUDA device.")
 
 
 @pytest.fixture
@@ -151,43 +150,3 @@ def test_tracers_see_the_rounding_and_leave_nothing_behind(name, transform):
     traced = transform(model, torch.zeros_like(x))
     assert_same(traced(x), model(x))
     assert_same(by_operators(model, x), model(x))
-
-
-def fused_cases(dtype):
-    halves = torch.arange(1 << 16).to(torch.uint16).view(torch.bfloat16 if dtype == torch.float32 else dtype).to(dtype)
-    image, channels = noise(2, 6, 5, 7).to(dtype), noise(6, 1, 1).abs() + 0.01
-    yield from ((halves, torch.tensor(scale)) for scale in (1.0, 0.1, 1e-41))
-    yield from ((x, channels) for x in (image, image.contiguous(memory_format=torch.channels_last), image[..., ::2]))
-
-
-@pytest.mark.parametrize("name", KINDS)
-def test_gpu_kernel_is_given_the_right_views(name, monkeypatch):
-    monkeypatch.setattr(launch, "_compiled", lambda: launch.round_scaled)
-    for x, scale in fused_cases(torch.float32):
-        assert_same(launch.round_fused(x, ql.get_format(name), scale), ql.fake_quantize(x, name, scale))
-
-
-@needs_gpu
-@pytest.mark.parametrize("dtype", [*FLOAT_TYPES, torch.float64])
-@pytest.mark.parametrize("name", KINDS)
-def test_cuda_matches_the_cpu(name, dtype):
-    for x, scale in fused_cases(torch.float32 if dtype == torch.float64 else dtype):
-        x, scale = x.to(dtype), scale.item() if scale.ndim == 0 else scale
-        assert_same(ql.fake_quantize(x.cuda(), name, scale), ql.fake_quantize(x, name, scale))
-        codes = ql.encode(x.nan_to_num(), name, scale)
-        assert_same(ql.encode(x.nan_to_num().cuda(), name, scale), codes)
-        assert_same(ql.decode(codes.cuda(), name, scale), ql.decode(codes, name, scale))
-
-
-@needs_gpu
-@pytest.mark.parametrize("name", ["e4m3", "mxfp8", "nvfp4"])
-def test_cuda_never_waits_for_the_host(name):
-    model, x = Rounding(name), noise(8, 70)
-    on_gpu = x.cuda()
-    model(on_gpu)
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        y = model(on_gpu)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert_same(y, model(x))

@@ -1,0 +1,159 @@
+"""The CUDA kernels, which Triton compiles from the source of the rule in `kernels`."""
+
+# mypy: disable-error-code="operator, index"
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+
+from . import kernels
+from .kernels import Grid
+
+TILE = 1024  # elements to a program
+OPTIONS = {"enable_fp_fusion": False}  # the CPU rounds after each operation
+_NO_CODE = tl.constexpr(kernels.NO_CODE)
+_GRID_NUMBERS = tl.constexpr(Grid._fields.index("flushes"))
+# The rule's globals. Triton looks up the names in annotations too.
+_scope: dict[str, Any] = {"tl": tl, "Grid": Grid, "Any": tl.tensor, "__name__": __name__}
+
+
+def _primitive(function: Callable[..., Any]) -> Any:
+    return _scope.setdefault(function.__name__, triton.jit(function))
+
+
+def _from_rule(function: Callable[..., Any]) -> Any:
+    return _primitive(FunctionType(function.__code__, _scope))
+
+
+@triton.jit
+def _bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@_primitive
+def abs(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x)
+
+
+@_primitive
+def where(condition: tl.tensor, chosen: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    return tl.where(condition, chosen, otherwise)
+
+
+@_primitive
+def divide(x: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    return tl.div_rn(x, divisor)
+
+
+@_primitive
+def bit_and(x: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    return (_bits(x) & _bits(mask)).to(tl.float32, bitcast=True)
+
+
+@_primitive
+def bit_or(x: tl.tensor, bits: tl.tensor) -> tl.tensor:
+    return (_bits(x) | _bits(bits)).to(tl.float32, bitcast=True)
+
+
+@_primitive
+def floats_between(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
+    return (_bits(x) - _bits(origin)).to(tl.float32)
+
+
+clip, step_at, round_to_grid, block_scale = map(
+    _from_rule, (kernels.clip, kernels.step_at, kernels.round_to_grid, kernels.block_scale)
+)
+
+
+@triton.jit
+def _numbers(constants: tl.tensor) -> tl.tuple:
+    """A Grid's numbers. Its flags are constants, which a function here cannot return."""
+    numbers = ()
+    for i in tl.static_range(_GRID_NUMBERS):
+        numbers = numbers + (tl.load(constants + i),)  # noqa: RUF005
+    return numbers
+
+
+@triton.jit
+def _round(x: tl.tensor, scale: tl.tensor, constants: tl.tensor, flags: tl.constexpr) -> tl.tensor:
+    grid = Grid(*_numbers(constants), flags[0], flags[1], flags[2], flags[3])
+    return round_to_grid(divide(x.to(tl.float32), scale), grid)
+
+
+@triton.jit
+def _scale_at(scale: tl.tensor, scales: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """From the pointer `scales` if there is one, and otherwise the number `scale`."""
+    return tl.full((), scale, tl.float32) if scales is None else tl.load(scales + index)
+
+
+@triton.jit
+def _positions(size: tl.tensor, width: tl.constexpr) -> tl.tensor:
+    """In the type of `size`, which has 64 bits only if it needs them: dividing in 64 is slow."""
+    return (tl.program_id(0) + 0 * size) * width + tl.arange(0, width)
+
+
+@triton.jit
+def convert(
+    source: tl.tensor, target: tl.tensor, size: tl.tensor, scale: tl.tensor, scales: tl.tensor, channels: tl.tensor,
+    run: tl.tensor, constants: tl.tensor, table: tl.tensor, failed: tl.tensor, flags: tl.constexpr, tile: tl.constexpr,
+) -> None:  # fmt: skip
+    """As `kernels.convert_channels`. Where `table` lacks a code or a value, this sets `failed`."""
+    at = _positions(size, tile)
+    is_inside = at < size
+    x, scale = tl.load(source + at, is_inside, 0), _scale_at(scale, scales, at // run % channels)
+    if source.dtype.element_ty == tl.uint8:
+        entry = tl.load(table + x.to(tl.int32))
+        result = entry.to(tl.float32, bitcast=True) * scale
+    else:
+        value = _round(x, scale, constants, flags)
+        if table is None:
+            result = value * scale
+        else:
+            entry = tl.load(table + ((_bits(value) >> 16) & 0xFFFF))
+            result = entry
+    tl.store(target + at, result.to(target.dtype.element_ty), is_inside)
+    if table is not None:
+        tl.store(failed, 1, tl.max(entry & _NO_CODE) > 0)
+
+
+@triton.jit
+def _finite_magnitude(x: tl.tensor) -> tl.tensor:
+    return where(abs(x) < float("inf"), abs(x), 0.0)
+
+
+@triton.jit
+def finite_peak(source: tl.tensor, peak_bits: tl.tensor, size: tl.tensor, tile: tl.constexpr) -> None:
+    at = _positions(size, tile)
+    magnitudes = _finite_magnitude(tl.load(source + at, at < size, 0).to(tl.float32))
+    tl.atomic_max(peak_bits, tl.max(_bits(magnitudes)), sem="relaxed")
+
+
+@triton.jit
+def round_blocks(
+    source: tl.tensor, target: tl.tensor, size: tl.tensor, length: tl.tensor, stride: tl.tensor, constants: tl.tensor,
+    scale_constants: tl.tensor, scale: tl.tensor, scales: tl.tensor, flags: tl.constexpr, block: tl.constexpr,
+    tile: tl.constexpr,
+) -> None:  # fmt: skip
+    """Along an axis of `length`, whose neighbours are `stride` apart. `size` includes what short blocks lack."""
+    index, per_row = _positions(size, tile // block), (length + block - 1) // block
+    row, column = index // stride // per_row, (index // stride % per_row * block)[:, None] + tl.arange(0, block)[None]
+    at = (row[:, None] * length + column) * stride + (index % stride)[:, None]
+    is_inside = (index < size // block)[:, None] & (column < length)
+    x, grid = tl.load(source + at, is_inside, 0).to(tl.float32), Grid(*_numbers(constants), None, None, None, None)
+    peak = tl.max(_finite_magnitude(x), 1, keep_dims=True)
+    if scale_constants is None:
+        scale = block_scale(peak, grid, None, None)
+    else:
+        scale_grid = Grid(*_numbers(scale_constants), None, None, None, None)
+        scale = block_scale(peak, grid, scale_grid, _scale_at(scale, scales, 0))
+    result = _round(x, scale, constants, flags) * scale
+    tl.store(target + at, result.to(target.dtype.element_ty), is_inside)
+
+
+def run(kernel: Any, x: torch.Tensor, result: torch.Tensor, size: int, *arguments: Any, tile: int = TILE) -> None:
+    """Triton launches on the current device, which need not be x's."""
+    with torch.cuda.device(x.get_device()):
+        kernel[(-(-size // tile),)](x, result, size, *arguments, tile, **OPTIONS)

@@ -1,0 +1,149 @@
+"""The Triton kernels against the CPU's: on a GPU where there is one, and otherwise in Triton's interpreter."""
+
+import itertools
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+
+import quantlib as ql
+from quantlib import codecs, launch
+
+triton = pytest.importorskip("triton", reason="Triton is not installed.")
+cuda = pytest.importorskip("quantlib.cuda")
+
+HAS_GPU = torch.cuda.is_available()
+needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="There is no CUDA device.")
+# One format for each branch of the rule.
+KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
+BLOCKS = ["mxfp8", "mxint8", "nvfp4"]
+# The interpreter rounds to bfloat16 differently from a GPU.
+DTYPES = [torch.float32, torch.float16, *[torch.bfloat16, torch.float64] * HAS_GPU]
+
+
+@pytest.fixture
+def in_triton(monkeypatch):
+    """Call a function of a tensor as a GPU would."""
+    if HAS_GPU:
+        return lambda function, x, *args, **options: function(x.cuda(), *args, **options).cpu()
+
+    def call(function, x, *args, **options):
+        with monkeypatch.context() as patch, np.errstate(all="ignore"):
+            patch.setattr(launch, "runs_in_numba", lambda x: False)
+            patch.setattr(launch, "runs_in_triton", lambda x: True)
+            return function(x, *args, **options)
+
+    monkeypatch.setattr(cuda, "TILE", 1 << 15)
+    return call
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)) ** 3
+
+
+def every_half(dtype):
+    return torch.arange(1 << 16).to(torch.uint16).view(dtype if dtype.itemsize == 2 else torch.bfloat16).to(dtype)
+
+
+def layouts(dtype):
+    image = noise(2, 37, 3, 5).to(dtype)
+    return image, image.contiguous(memory_format=torch.channels_last), image[..., ::2]
+
+
+def assert_same(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    is_nan = expected.isnan()
+    assert actual.isnan().equal(is_nan)
+    assert actual.cpu()[~is_nan].view(torch.uint8).equal(expected[~is_nan].view(torch.uint8))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", KINDS)
+def test_element_formats_give_the_cpus_bits(name, dtype, in_triton):
+    cases = [(every_half(dtype), scale) for scale in (1.0, 0.1, 1e-41)]
+    cases += [(x, noise(37, 1, 1).abs() + 0.01) for x in layouts(dtype)]
+    for x, scale in [*cases, (torch.tensor(0.3, dtype=dtype), 0.1)]:
+        assert_same(in_triton(ql.fake_quantize, x, name, scale), ql.fake_quantize(x, name, scale))
+        codes = ql.encode(x.nan_to_num(), name, scale)
+        assert_same(in_triton(ql.encode, x.nan_to_num(), name, scale), codes)
+        assert_same(in_triton(ql.decode, codes, name, scale), ql.decode(codes, name, scale))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", BLOCKS)
+def test_block_formats_give_the_cpus_bits(name, dtype, in_triton):
+    cases = [(every_half(dtype), 0), (every_half(dtype).view(256, 256).T.contiguous(), 1), (torch.zeros(3), 0)]
+    for x, axis in [*cases, *itertools.product(layouts(dtype), (1, -1))]:
+        assert_same(in_triton(ql.fake_quantize, x, name, axis=axis), ql.fake_quantize(x, name, axis=axis))
+    x = noise(5, 64).to(dtype)
+    assert_same(in_triton(ql.fake_quantize, x, "nvfp4", 0.01), ql.fake_quantize(x, "nvfp4", 0.01))
+
+
+def test_overflow_and_nan_get_their_codes_or_an_error(in_triton):
+    x = torch.tensor([1.0, 1e9, -1e9, float("nan")])
+    for name in ("e4m3fn", "hif8"):
+        assert_same(in_triton(ql.encode, x, name, saturate=False), ql.encode(x, name, saturate=False))
+    with pytest.raises(ValueError, match="no code for NaN"):
+        in_triton(ql.encode, torch.cat([noise(5000), x]), "int8")
+    with pytest.raises(ValueError, match="does not use the code 0x7f"):
+        in_triton(ql.decode, torch.tensor([1, 0x7F], dtype=torch.uint8), "e4m3")
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["e4m3", "hif8"])
+def test_random_bit_patterns_past_two_billion_elements(name):
+    if torch.cuda.mem_get_info()[0] < 20 << 30:
+        pytest.skip("The GPU has too little free memory.")
+    bits = torch.randint(-(2**31), 2**31, (1 << 22,), dtype=torch.int32, generator=torch.Generator().manual_seed(0))
+    x = bits.view(torch.float32)
+    assert_same(ql.fake_quantize(x.cuda().repeat(513), name, 0.37)[-len(x) :].cpu(), ql.fake_quantize(x, name, 0.37))
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", ["e4m3", "mxfp8", "nvfp4"])
+def test_rounding_never_waits_for_the_host(name):
+    format, x = ql.get_format(name), noise(8, 70).cuda()
+    scale = None if format.block else 0.1
+    codecs.simulate(x, format, scale)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        y = codecs.simulate(x, format, scale)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(y.cpu(), codecs.simulate(x.cpu(), format, scale))
+
+
+def print_gpu_assembly():
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+    from triton.runtime.jit import mangle_type
+
+    def compile_only(kernel, *arguments, tile=1024):
+        named = dict(zip(kernel.arg_names, (*arguments, tile), strict=True))
+        constants = {p.name: named[p.name] for p in kernel.params if p.is_constexpr or named[p.name] is None}
+        types = {name: "constexpr" if name in constants else mangle_type(value) for name, value in named.items()}
+        source = ASTSource(kernel, types, constants)
+        print(triton.compile(source, GPUTarget("cuda", 80, 32), cuda.OPTIONS).asm["ptx"])
+
+    cuda.run, launch.runs_in_numba, launch.runs_in_triton = compile_only, lambda x: False, lambda x: True
+    x = noise(4, 64)
+    ql.fake_quantize(x.bfloat16(), "hif8", 0.5)
+    ql.decode(ql.encode(x, "e3m0_nosub", torch.ones(4, 1)), "e3m0_nosub")
+    ql.fake_quantize(x, "mxfp8")
+    ql.fake_quantize(x, "nvfp4", axis=0)
+
+
+def test_the_kernels_compile_for_a_gpu_with_exact_arithmetic():
+    """The interpreter accepts Python that the compiler does not, and hides approximate instructions."""
+    assembly = subprocess.check_output(
+        [sys.executable, __file__], text=True, env=os.environ | {"TRITON_INTERPRET": "0"}
+    )
+    assert sum("div.rn.f32" in kernel for kernel in assembly.split(".entry")) == 4
+    assert [word for word in (".ftz", ".approx", "div.full", "fma.rn") if word in assembly] == []
+
+
+if __name__ == "__main__":
+    print_gpu_assembly()
