@@ -5,6 +5,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+FINETUNE_SETTINGS = "finetune.json"  # beside each fine-tuned checkpoint
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("QUANTLIB_CACHE") or user_cache_path("quantlib"))

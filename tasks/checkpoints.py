@@ -1,5 +1,6 @@
 """Find a model's weights and say exactly which they are, without importing torch."""
 
+import json
 import shutil
 import urllib.request
 from dataclasses import dataclass
@@ -11,7 +12,7 @@ from omegaconf import DictConfig
 from quantlib.errors import unknown
 from quantlib.files import atomic
 
-from .cache import cache_folder, finetuned_folder
+from .cache import FINETUNE_SETTINGS, cache_folder, finetuned_folder
 from .data.glue import task_name
 from .data.splits import stamp
 from .errors import Unavailable, first_line
@@ -93,8 +94,13 @@ def _named(name: str, revision: str | None, weights: bool = True) -> Checkpoint:
 
 
 def _finetuned(task: str, cfg: DictConfig) -> Checkpoint:
-    if finetuned_folder(task).is_dir():
-        return _local(finetuned_folder(task), f"{cfg.model.name}, fine-tuned locally on {task}")
+    if (folder := finetuned_folder(task)).is_dir():
+        name = f"{cfg.model.name}, fine-tuned locally on {task}"
+        if (settings := folder / FINETUNE_SETTINGS).exists():
+            name = "{base}, fine-tuned locally on {task} (rows: {rows:,}, epochs: {epochs})".format(
+                task=task, **json.loads(settings.read_text())
+            )
+        return _local(folder, name)
     try:
         return _named(cfg.model.finetuned[task], None)
     except Unavailable as error:

@@ -9,12 +9,10 @@ from omegaconf import DictConfig
 
 from quantlib.recipes import several
 
-from .cache import finetuned_folder
+from .cache import FINETUNE_SETTINGS, finetuned_folder
 from .cli import launch
 from .data import glue
 from .data.splits import Sample, draw
-
-SETTINGS_FILE = "finetune.json"
 
 
 def finetune(name: str, cfg: DictConfig) -> None:
@@ -24,7 +22,7 @@ def finetune(name: str, cfg: DictConfig) -> None:
     settings |= {"rows": len(samples), "seed": cfg.seed, "length": cfg.glue.length}
     description = json.dumps(settings | {"data": xxhash.xxh3_64_hexdigest(repr(samples).encode())}, indent=1)
     folder = finetuned_folder(name)
-    if (folder / SETTINGS_FILE).exists() and (folder / SETTINGS_FILE).read_text() == description:
+    if (folder / FINETUNE_SETTINGS).exists() and (folder / FINETUNE_SETTINGS).read_text() == description:
         print(f"{name}: already in {folder}")
         return
     work = folder.with_name(f"{name}.{xxhash.xxh3_64_hexdigest(description.encode())}.training")
@@ -37,7 +35,7 @@ def finetune(name: str, cfg: DictConfig) -> None:
     trainer.train(resume_from_checkpoint=str(whole[-1]) if whole else None)
     trainer.model.save_pretrained(work / "final")
     trainer.processing_class.save_pretrained(work / "final")
-    (work / "final" / SETTINGS_FILE).write_text(description)
+    (work / "final" / FINETUNE_SETTINGS).write_text(description)
     if folder.exists():
         folder.rename(work / "replaced")
     (work / "final").rename(folder)
