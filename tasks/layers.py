@@ -48,4 +48,4 @@ def _side(side: str, how: Quantization, scale: Any, distribution: Distribution |
         (1 - np.log2(magnitudes / scale / format.target)) * BINS_PER_OCTAVE, 0, BINS_PER_OCTAVE * OCTAVES - 1
     )
     shares = np.bincount(depths.astype(int), counts, BINS_PER_OCTAVE * OCTAVES) / max(counts.sum(), 1)
-    return described | {f"{side}_histogram": np.ceil(1000 * shares).astype(int).tolist()}
+    return described | {f"{side}_histogram": [float(f"{1000 * share:.3g}") for share in shares]}

@@ -68,9 +68,10 @@ def _grid(name: str) -> str:
     return "".join(f"M{x:.2f} 27v7" for x in positions if 0 <= x <= 10 * OCTAVES)
 
 
-def _outline(histogram: list[int]) -> str:
-    """An SVG path. Heights are square roots, so that thin tails show."""
-    heights = (25 * (1 - math.sqrt(count / (max(histogram) or 1))) for count in reversed(histogram))
+def _outline(histogram: list[float]) -> str:
+    """An SVG path. Heights are rounded up and then square-rooted, so that thin tails show."""
+    counts = [math.ceil(count) for count in reversed(histogram)]
+    heights = (25 * (1 - math.sqrt(count / (max(counts) or 1))) for count in counts)
     return "M0 25" + "".join(f"V{height:.1f}h{10 / BINS_PER_OCTAVE:g}" for height in heights) + "V25z"
 
 
