@@ -79,7 +79,7 @@ def _numbers(constants: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def _round(x: tl.tensor, scale: tl.tensor, constants: tl.tensor, flags: tl.constexpr) -> tl.tensor:
-    grid = Grid(*_numbers(constants), flags[0], flags[1], flags[2], flags[3])
+    grid = Grid(*_numbers(constants), flags[0], flags[1], flags[2], flags[3], flags[4], flags[5])
     return round_to_grid(divide(x.to(tl.float32), scale), grid)
 
 
@@ -142,12 +142,15 @@ def round_blocks(
     row, column = index // stride // per_row, (index // stride % per_row * block)[:, None] + tl.arange(0, block)[None]
     at = (row[:, None] * length + column) * stride + (index % stride)[:, None]
     is_inside = (index < size // block)[:, None] & (column < length)
-    x, grid = tl.load(source + at, is_inside, 0).to(tl.float32), Grid(*_numbers(constants), None, None, None, None)
+    x, grid = (
+        tl.load(source + at, is_inside, 0).to(tl.float32),
+        Grid(*_numbers(constants), None, None, None, None, None, None),
+    )
     peak = tl.max(_finite_magnitude(x), 1, keep_dims=True)
     if scale_constants is None:
         scale = block_scale(peak, grid, None, None)
     else:
-        scale_grid = Grid(*_numbers(scale_constants), None, None, None, None)
+        scale_grid = Grid(*_numbers(scale_constants), None, None, True, None, None, None)  # as `kernels._scale_grid`
         scale = block_scale(peak, grid, scale_grid, _scale_at(scale, scales, 0))
     result = _round(x, scale, constants, flags) * scale
     tl.store(target + at, result.to(target.dtype.element_ty), is_inside)

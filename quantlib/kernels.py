@@ -57,7 +57,7 @@ class Grid(NamedTuple):
     min_step: Any
     flush_below: Any
     zero: Any  # -0 in a format that has one, so that it masks the sign of a zero
-    taper_rate: Any
+    taper_start: Any  # in `floats_between` from 1: half way to where the first mantissa bit is lost
     min_block_scale: Any
     max_block_scale: Any
     shifter: Any  # adding step * shifter pushes the bits below one step out of the mantissa
@@ -66,6 +66,8 @@ class Grid(NamedTuple):
     last_bit: Any
     one: Any
     flushes: Any
+    has_minus_zero: Any
+    is_floating: Any
     is_tapered: Any
     ties_away: Any
     ties_alternate: Any  # with no mantissa bits, the even code is the upper one in every other binade
@@ -80,18 +82,22 @@ def grid_constants(format: Format, dtype: type, *, saturate: bool = True) -> np.
         lost_bits = (exponent // format.taper).bit_length() if format.taper else 0
         high += max(2.0 ** (exponent - format.mantissa_bits + lost_bits), format.min_step)
         low = -high
-    has_minus_zero = any(value == 0 and math.copysign(1, value) < 0 for value in format.code_values)
     info: np.finfo = np.finfo(dtype)
-    steps = (2.0**-format.mantissa_bits, format.min_step, format.flush_below, -0.0 if has_minus_zero else 0.0)
-    taper_rate = 2 * info.eps / (format.taper or math.inf)
+    steps = (2.0**-format.mantissa_bits, format.min_step, format.flush_below, -0.0 if _has_minus_zero(format) else 0.0)
+    taper_start = format.taper / 2 / info.eps
     block_scales = (2.0**-149, math.inf) if format.block_scale_format else (2.0**-127, 2.0**127)
     arithmetic = (1.5 / info.eps, math.inf, info.smallest_normal, info.smallest_subnormal, 1)
-    return np.array([low, high, *steps, taper_rate, *block_scales, *arithmetic], dtype)
+    return np.array([low, high, *steps, taper_start, *block_scales, *arithmetic], dtype)
+
+
+def _has_minus_zero(format: Format) -> bool:
+    return any(value == 0 and math.copysign(1, value) < 0 for value in format.code_values)
 
 
 def grid_flags(format: Format) -> Flags:
     ties_alternate = format.mantissa_bits == 0 and not format.ties_away
-    return format.flush_below > 0 or None, format.taper > 0 or None, format.ties_away or None, ties_alternate or None
+    flags = format.flush_below > 0, _has_minus_zero(format), not format.is_integer, format.taper > 0, format.ties_away
+    return tuple(flag or None for flag in (*flags, ties_alternate))
 
 
 @_inlined
@@ -110,30 +116,36 @@ def clip(x: Any, grid: Grid) -> Any:
 
 
 @_inlined
-def step_at(x: Any, grid: Grid) -> Any:
-    """The distance between the format's values around x: the paper's resolution r."""
-    binade = bit_and(x, grid.infinity)
-    step = binade * grid.relative_step
-    if grid.is_tapered is not None:
-        # 2 |e| / taper, rounded down to a power of two.
-        widening = bit_and(floats_between(binade, grid.one) * grid.taper_rate, grid.infinity)
-        step = step * where(widening > grid.one, widening, grid.one)
-    return where(step > grid.min_step, step, grid.min_step)
+def step_at(x: Any, grid: Grid, factor: Any) -> Any:
+    """The distance between the format's values around x, the paper's r, times a `factor` that costs a loop nothing."""
+    step = grid.min_step * factor
+    if grid.is_floating is not None:
+        binade, relative_step = bit_and(x, grid.infinity), grid.relative_step * factor
+        if grid.is_tapered is not None:
+            # Over taper_start, this is 2 |e| / taper rounded down to a power of two.
+            widening = bit_and(floats_between(binade, grid.one), grid.infinity)
+            widening = where(widening > grid.taper_start, widening, grid.taper_start)
+            relative_step = divide(relative_step, grid.taper_start) * widening
+        step = where(binade * relative_step > step, binade * relative_step, step)
+    return step
 
 
 @_inlined
 def round_to_grid(x: Any, grid: Grid) -> Any:
     """round(clip(x) / r) * r."""
     x = clip(x, grid)
-    step = step_at(x, grid)
-    offset = step * grid.shifter
+    offset = step_at(x, grid, grid.shifter)
     if grid.ties_alternate is not None:
+        step = step_at(x, grid, grid.one)
         is_odd_binade = bit_and(step, grid.smallest_normal) != bit_and(grid.min_step, grid.smallest_normal)
         offset = where(is_odd_binade, offset + step, offset)
     if grid.ties_away is not None:
         # A tie's last bit is 0, so this lifts it just past half way and carries nothing else across.
         x = bit_or(x, grid.last_bit)
-    return bit_or((x + offset) - offset, bit_and(x, grid.zero))
+    rounded = (x + offset) - offset
+    if grid.has_minus_zero is not None:
+        rounded = bit_or(rounded, bit_and(x, grid.zero))
+    return rounded
 
 
 @_inlined
@@ -326,7 +338,8 @@ def finite_peak(start: int, stop: int, source: int, like: Any) -> Any:
 
 @_inlined
 def _scale_grid(constants: int | None) -> Grid | None:
-    return None if constants is None else unpack_grid(pointer(constants, np.float32(0)), (None, None, None, None))
+    flags = (None, None, True, None, None, None)  # of a minifloat, as far as positive values go
+    return None if constants is None else unpack_grid(pointer(constants, np.float32(0)), flags)
 
 
 @_loop

@@ -277,7 +277,7 @@ def round_stochastically(x: Tensor, format: Format, scale: float | Tensor, gener
     """Round up with a probability equal to the distance from the value below, in steps."""
     grid, scale = grid_for(format, x), scale_for(scale, x)
     scaled = kernels.clip(x.to(scale.dtype) / scale, grid)
-    step = kernels.step_at(scaled, grid)
+    step = kernels.step_at(scaled, grid, grid.one)
     steps = scaled.abs() / step
     noise = torch.rand(x.shape, generator=generator, dtype=scale.dtype, device=generator.device).to(x.device)
     rounded = (steps.floor() + (noise < steps.frac())) * step

@@ -27,7 +27,7 @@ def _steps(operand: Operand, how: Quantization) -> Tensor:
     """The paper's resolution r at each value of the histogram."""
     scale, values = _static_scale(operand, how), operand.distribution.values
     grid = launch.grid_for(get_format(how.format), values)
-    return kernels.step_at((values / scale).clamp(grid.low, grid.high), grid).double() * scale
+    return kernels.step_at((values / scale).clamp(grid.low, grid.high), grid, grid.one).double() * scale
 
 
 def _relative(operand: Operand, mean_square: Tensor) -> float:

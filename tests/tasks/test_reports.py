@@ -57,7 +57,7 @@ def flush_subnormals(monkeypatch):
 def truncate(monkeypatch):
     def toward_zero(x, format, scale, *_):
         scaled = kernels.clip(x / scale, grid := launch.grid_for(format, x))
-        step = kernels.step_at(scaled, grid)
+        step = kernels.step_at(scaled, grid, grid.one)
         return (scaled / step).trunc() * step * scale
 
     monkeypatch.setattr(codecs, "simulate", toward_zero)
