@@ -3,7 +3,7 @@
 import gc
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import import_module
 from typing import Any
 
@@ -29,6 +29,7 @@ _TASK_CLASSES = {
     "masked": "language.MaskedTokens",
     "perplexity": "language.Perplexity",
 }
+Details = dict[str, Any]
 _PAIRED_METRICS = 3  # whose resampled scores are kept, so that any two results can be compared
 
 
@@ -86,9 +87,16 @@ def plans_for(task: Task, recipes: list[Recipe]) -> Iterator[tuple[Recipe, ql.Pl
             yield recipe, plan, calibration, time.perf_counter() - start
 
 
-def _details(plan: ql.Plan, calibration: ql.Calibration, seconds: float) -> dict[str, Any]:
-    layers = describe_layers(calibration, plan)
-    return {"select_seconds": seconds, "mac_share": plan.mac_share, "skipped": plan.skipped, "layers": layers}
+def _distinct_plans(task: Task, recipes: list[Recipe]) -> list[tuple[ql.Plan, list[tuple[Recipe, Details]]]]:
+    """Each plan with the recipes that arrive at it. The mixed recipes often agree, and then one run serves them all."""
+    found: list[tuple[ql.Plan, list[tuple[Recipe, Details]]]] = []
+    for recipe, plan, calibration, seconds in plans_for(task, recipes):
+        sharers = next((own for other, own in found if replace(plan, recipe=other.recipe) == other), [])
+        if not sharers:
+            found.append((plan, sharers))
+        details = {"select_seconds": seconds, "mac_share": plan.mac_share, "skipped": plan.skipped}
+        sharers.append((recipe, details | {"layers": describe_layers(calibration, plan)}))
+    return found
 
 
 @torch.no_grad()
@@ -154,19 +162,21 @@ def evaluate(experiment: Experiment, recipes: list[Recipe], store: Store) -> Non
         }
         store.put(experiment.name(recipe), record | details)
 
-    quantizing = [recipe for recipe in recipes if recipe.candidates]
-    planned = [(recipe, plan, _details(plan, seen, took)) for recipe, plan, seen, took in plans_for(task, quantizing)]
-    for recipe, plan, _ in planned:
-        plan.save(store.plan_path(experiment.name(recipe)))
+    planned = _distinct_plans(task, [recipe for recipe in recipes if recipe.candidates])
+    for plan, sharers in planned:
+        for recipe, _ in sharers:
+            replace(plan, recipe=recipe.describe()).save(store.plan_path(experiment.name(recipe)))
     model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())
     at_once = max(int(cfg.eval.memory_gb * 2**30 / model_bytes), 1)
     for start in range(0, max(len(planned), 1), at_once):
         group = planned[start : start + at_once]
-        outcomes = outcomes_of(task, [ql.apply(task.model, plan) for _, plan, _ in group])
+        outcomes = outcomes_of(task, [ql.apply(task.model, plan) for plan, _ in group])
         reference = task.score(outcomes[0], counts)
         for recipe in recipes if start == 0 else []:
             if not recipe.candidates:
                 put(recipe, reference, reference, {})
-        for (recipe, _, details), own in zip(group, outcomes[1:], strict=True):
-            put(recipe, task.score(own, counts), reference, details)
+        for (_, sharers), own in zip(group, outcomes[1:], strict=True):
+            scores = task.score(own, counts)
+            for recipe, details in sharers:
+                put(recipe, scores, reference, details)
         gc.collect()  # a quantized model refers to itself, so only this frees its weights

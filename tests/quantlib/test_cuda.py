@@ -20,8 +20,13 @@ needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="There is no CUDA device.")
 # One format for each branch of the rule.
 KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
 BLOCKS = ["mxfp8", "mxint8", "nvfp4"]
-# The interpreter rounds to bfloat16 differently from a GPU.
-DTYPES = [torch.float32, torch.float16, *[torch.bfloat16, torch.float64] * HAS_GPU]
+
+
+def with_dtypes(names):
+    """The interpreter is slow, and rounds to bfloat16 differently from a GPU."""
+    every = itertools.product(names, [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+    some = zip(names, itertools.cycle([torch.float32, torch.float16]))
+    return pytest.mark.parametrize(("name", "dtype"), list(every if HAS_GPU else some), ids=str)
 
 
 @pytest.fixture
@@ -60,20 +65,19 @@ def assert_same(actual, expected):
     assert actual.cpu()[~is_nan].view(torch.uint8).equal(expected[~is_nan].view(torch.uint8))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", KINDS)
+@with_dtypes(KINDS)
 def test_element_formats_give_the_cpus_bits(name, dtype, in_triton):
     cases = [(every_half(dtype), scale) for scale in (1.0, 0.1, 1e-41)]
     cases += [(x, noise(37, 1, 1).abs() + 0.01) for x in layouts(dtype)]
     for x, scale in [*cases, (torch.tensor(0.3, dtype=dtype), 0.1)]:
         assert_same(in_triton(ql.fake_quantize, x, name, scale), ql.fake_quantize(x, name, scale))
+    for x, scale in cases if HAS_GPU else cases[1::3]:
         codes = ql.encode(x.nan_to_num(), name, scale)
         assert_same(in_triton(ql.encode, x.nan_to_num(), name, scale), codes)
         assert_same(in_triton(ql.decode, codes, name, scale), ql.decode(codes, name, scale))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("name", BLOCKS)
+@with_dtypes(BLOCKS)
 def test_block_formats_give_the_cpus_bits(name, dtype, in_triton):
     cases = [(every_half(dtype), 0), (every_half(dtype).view(256, 256).T.contiguous(), 1), (torch.zeros(3), 0)]
     for x, axis in [*cases, *itertools.product(layouts(dtype), (1, -1))]:

@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
 
+import quantlib as ql
 from quantlib import codecs, formats, kernels, launch, rewrite
+from quantlib_tasks.layers import describe_layers
 from quantlib_tasks.reports import claims, publish, regress
 
 from .runner_support import quantlib_run, save_bert, sentences, write_model_file
@@ -45,6 +48,15 @@ def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     quantlib_run(*colours, "table=table2", "data=sample")
     with pytest.raises(ValueError, match="embedded sample"):
         publish.publish(Path("outputs"), ["table2"])
+
+
+def test_a_layers_histogram_keeps_a_thin_tail_thin():
+    layer = torch.nn.Linear(100, 1)
+    calibration = ql.calibrate(
+        layer, [torch.full((1000, 100), 0.01).index_put_((torch.tensor(0),) * 2, torch.ones(()))]
+    )
+    histogram = describe_layers(calibration, ql.select(calibration, "int8"))[0]["input_histogram"]
+    assert [share for share in histogram if share] == [0.01, 1000]
 
 
 def flush_subnormals(monkeypatch):

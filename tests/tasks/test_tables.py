@@ -9,12 +9,13 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import quantlib as ql
 from quantlib_tasks import checkpoints, evaluation
 from quantlib_tasks.errors import Unavailable
 from quantlib_tasks.store import Store
 from quantlib_tasks.task import mean
 
-from .runner_support import quantlib_run, refusal, save_bert, scores, sentences
+from .runner_support import quantlib_run, refusal, save_bert, scores, sentences, value
 
 FORK = multiprocessing.get_context("fork")
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
@@ -42,6 +43,18 @@ def test_the_seven_columns_in_three_forms(table, capsys):
         assert all(column in text for column in columns) and "9 samples (9 to calibrate)" in text
     quantlib_run(*table[:-1], "output=together")
     assert numbers("together").equals(numbers("outputs"))
+
+
+def test_recipes_that_agree_share_a_run_and_keep_their_own_records(colours, monkeypatch):
+    applied, apply = [], ql.apply
+    monkeypatch.setattr(ql, "apply", lambda model, plan: applied.append(plan.recipe["name"]) or apply(model, plan))
+    more = ["+table.columns.first=nia", "+table.columns.same=e4m3fn"]
+    quantlib_run(*colours, "table=auto", *more)
+    assert applied == ["all_mixed", "auto", "nia"]
+    quantlib_run(*colours, "format=e4m3fn", "output=alone")
+    assert value("nia", "kl") == value("e4m3fn", "kl") == value("e4m3fn", "kl", "alone") != value("auto", "kl")
+    plans = map(ql.Plan.load, Path("outputs/plans").glob("*.json"))
+    assert {plan.recipe["name"] for plan in plans} == {"all_mixed", "auto", "nia", "e4m3fn"}
 
 
 def test_table_1_is_read_off_the_codes(here):
