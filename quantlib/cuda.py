@@ -1,6 +1,6 @@
 """The CUDA kernels, which Triton compiles from the source of the rule in `kernels`."""
 
-# mypy: disable-error-code="operator, index"
+# mypy: disable-error-code="assignment, call-arg"
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any

@@ -11,22 +11,24 @@ from . import launch
 
 BINS = 1 << 16  # sign, exponent and 7 mantissa bits, so a bin is at most 0.8% wide
 _MAGNITUDE = 0x7FFFFFFF
+_TABLES = 4  # used in turn, or each of a ReLU's zeros would wait for the count before it
+_TABLE_CAPACITY = 1 << 31
 
 
 @njit(cache=True)
 def _count(rows: Any, counts: Any, peaks: Any) -> None:
-    for row in rows:
-        for channel in range(len(row)):
+    values, width = rows.ravel(), np.uint64(len(peaks))
+    # Unsigned indices spare each access a test for a negative one.
+    for row in range(len(rows)):
+        for channel in range(width):
             # As integers, magnitudes keep their order, and NaN is above them all.
-            peaks[channel] = max(peaks[channel], np.uint32(row[channel] & _MAGNITUDE))
-    values = rows.ravel()
-    # Two tables in turn, or each of a ReLU's zeros would wait for the count before it.
-    even, odd = counts[0], counts[1]
-    for pair in range(len(values) // 2):
-        even[values[2 * pair] >> np.uint32(16)] += 1
-        odd[values[2 * pair + 1] >> np.uint32(16)] += 1
-    if len(values) % 2:
-        even[values[-1] >> np.uint32(16)] += 1
+            magnitude = np.uint32(values[np.uint64(row) * width + np.uint64(channel)] & _MAGNITUDE)
+            peaks[channel] = max(peaks[channel], magnitude)
+    for turn in range(len(values) // _TABLES):
+        for table in range(_TABLES):
+            counts[table, values[np.uint64(turn * _TABLES + table)] >> np.uint32(16)] += 1
+    for value in values[len(values) // _TABLES * _TABLES :]:
+        counts[0, value >> np.uint32(16)] += 1
 
 
 @njit(cache=True, parallel=True)
@@ -41,7 +43,8 @@ def _count_in_parallel(rows: Any, counts: Any, peaks: Any) -> None:
 class Histogram:
     def __init__(self) -> None:
         self._tables: dict[int, np.ndarray] = {}  # by the number of threads that share the work
-        self._on_device: Tensor | int = 0
+        self._in_tables = 0
+        self._totals: Tensor | int = 0
 
     def add(self, rows: Tensor) -> Tensor:
         """Count (rows, channels), and return the channels' peaks."""
@@ -49,8 +52,11 @@ class Histogram:
         if not rows.is_cpu:
             return self._add_with_torch(rows)
         bits, threads = rows.numpy().view(np.uint32), launch.thread_count(rows.numel())
+        if self._in_tables + bits.size > _TABLE_CAPACITY:
+            self._empty_tables()
+        self._in_tables += bits.size
         if threads not in self._tables:
-            self._tables[threads] = np.zeros((threads, 2, BINS), np.int64)
+            self._tables[threads] = np.zeros((threads, _TABLES, BINS), np.uint32)
         counts, peaks = self._tables[threads], np.zeros((threads, rows.shape[1]), np.uint32)
         if threads == 1:
             _count(bits, counts[0], peaks[0])
@@ -60,14 +66,18 @@ class Histogram:
 
     def _add_with_torch(self, rows: Tensor) -> Tensor:
         bins = (rows.view(torch.int32) >> 16) & (BINS - 1)
-        self._on_device = self._on_device + torch.bincount(bins.flatten(), minlength=BINS)
+        self._totals = self._totals + torch.bincount(bins.flatten(), minlength=BINS).cpu()
         return rows.abs().amax(0).cpu()
+
+    def _empty_tables(self) -> None:
+        for table in self._tables.values():
+            self._totals = self._totals + torch.from_numpy(table.sum((0, 1), np.int64))
+        self._tables, self._in_tables = {}, 0
 
     def occupied(self) -> tuple[np.ndarray, np.ndarray]:
         """The middle of each bin that has values, and their number. The bins at zero stand for exactly 0."""
-        counts = np.zeros(BINS, np.int64) + torch.as_tensor(self._on_device).cpu().numpy()
-        for table in self._tables.values():
-            counts += table.sum((0, 1))
+        self._empty_tables()
+        counts = np.zeros(BINS, np.int64) + np.asarray(self._totals)
         bins = np.flatnonzero(counts).astype(np.uint32)
         middles = np.where(bins & 0x7FFF, (bins << 16) | 0x8000, 0).astype(np.uint32)
         return middles.view(np.float32), counts[bins]

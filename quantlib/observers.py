@@ -90,21 +90,21 @@ class RowSampler:
     def __init__(self, capacity: int, seed: tuple[int, int]) -> None:
         self._capacity, self._random = capacity, np.random.default_rng(seed)
         self._rows: Tensor | None = None
-        self._weights, self._priorities = np.zeros(0), np.zeros(0)
+        self._weights, self._priorities, self._held = np.zeros(0), np.zeros(0), 0
         self._threshold, self._seen, self._base_energy = 0.0, 0, 0.0
 
     def add(self, count: int, fetch: Callable[[Tensor], Tensor], energies: Tensor | None = None) -> None:
         """Offer `count` rows, of which `fetch` is asked only for those that get in."""
-        weights = np.ones(count)
+        weights = np.broadcast_to(1.0, count)
         if energies is not None:
             # A few tokens with huge activations can carry most of a layer's error.
             self._base_energy = self._base_energy or float(energies.mean())
-            weights += energies.cpu().numpy() / (self._base_energy or 1)
+            weights = 1 + energies.cpu().numpy() / (self._base_energy or 1)
         priorities = weights / (1 - self._random.random(count))
         self._seen += count
         offered = np.flatnonzero(priorities > self._threshold)
-        held = len(self._priorities)
-        pool = np.concatenate([self._priorities, priorities[offered]])
+        held = self._held
+        pool = np.concatenate([self._priorities[:held], priorities[offered]])
         freed = np.zeros(0, np.int64)
         if (excess := len(pool) - self._capacity) > 0:
             dropped = np.argpartition(pool, excess - 1)[:excess]
@@ -115,17 +115,19 @@ class RowSampler:
         rows, added = fetch(torch.from_numpy(offered)), len(offered) - len(freed)
         if self._rows is None:
             self._rows = rows.new_empty((self._capacity, *rows.shape[1:]))
+            self._weights, self._priorities = np.empty((2, self._capacity))
         slots = np.concatenate([freed, held + np.arange(added)])
         self._rows.index_copy_(0, torch.from_numpy(slots).to(rows.device), rows.to(self._rows.dtype))
-        self._weights, self._priorities = np.pad(self._weights, (0, added)), np.pad(self._priorities, (0, added))
+        self._held += added
         self._weights[slots], self._priorities[slots] = weights[offered], priorities[offered]
 
     def rows(self) -> Rows | None:
         if self._rows is None:
             return None
-        shares = np.maximum(1, self._threshold / self._weights) / self._seen
+        weights, priorities = self._weights[: self._held], self._priorities[: self._held]
+        shares = np.maximum(1, self._threshold / weights) / self._seen
         # No weight is below 1, so every row whose draw alone passes the threshold was kept.
-        is_uniform = self._priorities / self._weights > self._threshold
+        is_uniform = priorities / weights > self._threshold
         is_uniform |= not is_uniform.any()
         shares_and_marks = (torch.from_numpy(x).to(self._rows.device) for x in (shares.astype(np.float32), is_uniform))
         return Rows(self._rows[: len(shares)], *shares_and_marks)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
@@ -140,22 +141,27 @@ def patches(call: Call, output: Tensor, positions: Tensor) -> Tensor:
         return values * (rank // len(values))
 
     axes = zip(kernel, per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1), strict=True)
-    pixel = torch.zeros((len(positions), 1), dtype=torch.int64, device=x.device)
-    is_outside, step, positions = pixel > 0, 1, positions.to(x.device)
+    pixels = x.movedim(1, -1).reshape(-1, x.shape[1])
+    is_pointwise = call.kind == "conv" and {*kernel, *per_axis("stride", 1)} == {1}
+    if is_pointwise and x.shape[2:] == output.shape[-rank:]:
+        return pixels.index_select(0, positions.to(x.device))[:, None]
+    # In NumPy, whose calls on such short arrays cost a fraction of torch's.
+    pixel, left, step = np.zeros((len(positions), 1), np.int64), positions.numpy(), 1
+    is_outside = pixel > 0
     for axis, (size, stride, padding, dilation) in reversed(list(enumerate(axes, -rank))):
         padding = {"valid": 0, "same": dilation * (size - 1) // 2}.get(padding, padding)
-        offsets = torch.arange(size, device=x.device) * dilation - padding
-        at, positions = (positions % output.shape[axis])[:, None], positions // output.shape[axis]
+        offsets = np.arange(size) * dilation - padding
+        at, left = (left % output.shape[axis])[:, None], left // output.shape[axis]
         index = at * stride + offsets if call.kind == "conv" else (at - offsets) // stride
         misses = (index < 0) | (index >= x.shape[axis])
         if call.kind == "conv_transpose":
             misses |= (at - offsets) % stride != 0
-        pixel = (index[:, :, None] * step + pixel[:, None]).flatten(1)
-        is_outside = (misses[:, :, None] | is_outside[:, None]).flatten(1)
+        pixel = (index[:, :, None] * step + pixel[:, None]).reshape(len(left), -1)
+        is_outside = (misses[:, :, None] | is_outside[:, None]).reshape(len(left), -1)
         step *= x.shape[axis]
-    pixel = (pixel + positions[:, None] * step).masked_fill_(is_outside, 0)
-    rows = x.movedim(1, -1).reshape(-1, x.shape[1]).index_select(0, pixel.flatten())
-    return rows.index_fill_(0, is_outside.flatten().nonzero()[:, 0], 0).unflatten(0, pixel.shape)
+    inside = np.where(is_outside, 0, pixel + left[:, None] * step).ravel()
+    chosen, zeroed = (torch.from_numpy(index).to(x.device) for index in (inside, np.flatnonzero(is_outside)))
+    return pixels.index_select(0, chosen).index_fill_(0, zeroed, 0).unflatten(0, pixel.shape)
 
 
 def attention(

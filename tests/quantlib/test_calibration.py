@@ -184,6 +184,15 @@ def test_the_histogram_counts_the_same_in_numba_and_in_torch(threads):
     assert fast.occupied()[1].sum() == x.numel()
 
 
+def test_the_histogram_counts_past_32_bits():
+    histogram, x = Histogram(), torch.ones(2, 4)
+    histogram.add(x)
+    histogram._tables[1] *= 2**31 - 1  # four tables, each two short of overflowing
+    histogram._in_tables *= 2**31 - 1
+    histogram.add(x)
+    assert histogram.occupied()[1].tolist() == [2**34]
+
+
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=6), st.integers(1, 30))
 def test_the_row_sample_is_bounded_and_ignores_how_rows_are_batched(sizes, capacity):
     def sample(parts):
