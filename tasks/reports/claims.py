@@ -51,8 +51,17 @@ A difference in score is ours with its paired bootstrap 95% interval. Its verdic
 | Holds both 0 and the published figure | too close to call |
 | Anything else | contradicted |
 
-A claim with no interval states its own test. docs/recipes.md lists where our checkpoints and protocol differ from the
-paper's; a mean covers only the models that ran, which it names.
+A claim with no interval states its own test. The intervals cover the choice of evaluation samples, and not that of the
+checkpoint or the calibration samples. With this many 95% intervals, two or three may miss by chance.
+
+## Where we differ
+
+- Checkpoints. The paper does not name its own. Each table names ours, and sensitivity to 8 bits varies much between
+  checkpoints of one architecture.
+- Models. A task's mean covers the models that ran, which each claim names. DETR is in the paper's detection mean with
+  four others. ESPNet is not in the paper: it stands in for four larger segmenters.
+- Data. The published figures are on whole validation sets. Each table states the size of ours.
+- Protocol. We follow the paper's text where its code differs, as docs/recipes.md lists.
 """
 
 
@@ -93,9 +102,10 @@ def _gap(
         return _untested(
             f"{a} minus {b}, {where}",
             "" if any_size else f"{published:+.2f}",
-            f"`make {table}` with {where}'s weights and data",
+            f"`make {table}` with the weights and data for {where}",
         )
     label = f"{a} minus {b}, {where}" + ("" if where in chosen else f" ({', '.join(chosen)})")
+    label += "'s perplexity" if any(row["fp32"]["task"] == "perplexity" for row in chosen.values()) else ""
     own, other = (tables.resampled([row[recipe] for row in chosen.values()]) for recipe in (a, b))
     return _judged(label, published, own, other, any_size)
 
@@ -198,9 +208,28 @@ def claims(folder: Path) -> Iterator[Claim]:
     )
 
 
+def _differences(folder: Path) -> pd.DataFrame:
+    """Each column that follows the authors' code, minus the same recipe as we run it."""
+    lines = []
+    for model, row in table_results(folder, "differences").items():
+        for label, theirs in row.items():
+            if (ours := row[label.partition(",")[0]]) is not theirs:
+                gap = tables.interval(difference(tables.resampled([theirs]), tables.resampled([ours])), "")
+                lines.append(
+                    [model, label, gap, f"{theirs['scores']['kl']['value'] / ours['scores']['kl']['value']:.2f}"]
+                )
+    return pd.DataFrame(lines, columns=["model", "as in the authors' code", "score minus ours", "KL over ours"])
+
+
 def write(folder: Path) -> Path:
     frame = pd.DataFrame(claims(folder))
-    write_text(path := folder / "claims.md", f"{_PREFACE}\n{frame.to_markdown(index=False, disable_numparse=True)}\n")
+    counts = frame.verdict.str.partition(":")[0].value_counts()
+    parts = [_PREFACE.strip()]
+    if len(differences := _differences(folder)):
+        parts += ["What the code's two main differences are worth:", tables.grid(differences, "pipe")]
+    parts += ["## Verdicts", ", ".join(f"{count} {name}" for name, count in counts.items()) + "."]
+    parts.append(frame.to_markdown(index=False, disable_numparse=True))
+    write_text(path := folder / "claims.md", "\n\n".join(parts) + "\n")
     return path
 
 

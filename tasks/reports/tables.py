@@ -57,6 +57,12 @@ def sizes(results: Mapping[str, Result]) -> str:
     return f"{first['data']}, {first['n_eval']:,} {unit}" + (f" ({calibration:,} to calibrate)" if calibration else "")
 
 
+def _provenance(results: Mapping[str, Result]) -> str:
+    checkpoint = next(iter(results.values()))["checkpoint"]
+    name = checkpoint.rpartition("/")[2] if "://" in checkpoint else checkpoint
+    return f"{sizes(results)}; {name}; on {', '.join(dict.fromkeys(r['device'] for r in results.values()))}"
+
+
 def comparison(results: Mapping[str, Result]) -> str:
     """One model's results, a line per metric."""
     first = next(iter(results.values()))
@@ -159,7 +165,7 @@ def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str)
         long = pd.DataFrame(records, columns=["row", "column", *frames.COLUMNS, "reason"])
     on_sample = any(result["data"] == "sample" for row in rows for result in row.results.values())
     warning = [SAMPLE_NOTE] if on_sample else []
-    notes = [f"{row.name}: {row.reason or sizes(row.results)}" for row in rows]
+    notes = [f"{row.name}: {row.reason or _provenance(row.results)}" for row in rows]
     text, markdown, latex = [table["title"], *warning], [f"# {escaped(table['title'])}", *map(escaped, warning)], []
     for title, frame in sections.items():
         text += [title, grid(frame, "simple")]

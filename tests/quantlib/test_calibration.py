@@ -12,6 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import quantlib as ql
 from quantlib.histogram import Histogram
 from quantlib.observers import RowSampler
+from quantlib.operations import multiply_rows
 
 from .support import Wrap, cnn, gpt, run
 
@@ -182,6 +183,16 @@ def test_the_histogram_counts_the_same_in_numba_and_in_torch(threads):
         torch.set_num_threads(1)
     np.testing.assert_equal(fast.occupied(), plain.occupied())
     assert fast.occupied()[1].sum() == x.numel()
+
+
+@given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2), st.booleans())
+def test_patches_times_the_weight_give_the_convolution(rank, kernel, stride, padding, dilation, transposed):
+    kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
+    layer = kind(4, 6, kernel, stride, padding, dilation=dilation, groups=2, bias=False)
+    x = torch.randn(2, 4, *(5, 6, 7)[:rank])
+    seen = next(iter(ql.calibrate(layer, [x], rows=10_000).sites.values()))
+    expected = layer(x).movedim(1, -1).flatten(0, -2)
+    torch.testing.assert_close(multiply_rows(seen.rows.values, seen.matrix()), expected)
 
 
 def test_the_histogram_counts_past_32_bits():

@@ -1,5 +1,6 @@
 """Publishing, the claims, the figures, and the regression check's power to fail."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -34,7 +35,7 @@ def test_the_verdict_rule(published, low, high, expected):
 def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     for model in ("resnet50", "mobilenetv2"):
         write_model_file(model)
-    tables = ["table2", "table4", "table5", "figures"]
+    tables = ["table2", "table4", "table5", "figures", "differences"]
     for table in tables:
         quantlib_run(
             f"table={table}", "table.models=[resnet50.yaml,mobilenetv2.yaml]", "data.path=photos", "eval.resamples=20"
@@ -45,6 +46,8 @@ def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     # Every recipe names these colours without a mistake.
     assert found["mixed_fp8 minus int8, mobilenetv2"][1:] == ("+3.99", "+0.00 [+0.00, +0.00]", "contradicted")
     assert found["all_mixed minus int8, detection"].verdict.startswith("not tested")
+    page = claims.write(Path("results")).read_text()
+    assert re.search(r"mobilenetv2 *\| Mixed FP8\(r\), log step *\| \+0.00 \[\+0.00, \+0.00\]", page)
     quantlib_run(*colours, "table=table2", "data=sample")
     with pytest.raises(ValueError, match="embedded sample"):
         publish.publish(Path("outputs"), ["table2"])
