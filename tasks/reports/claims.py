@@ -58,9 +58,9 @@ checkpoint or the calibration samples. With this many 95% intervals, two or thre
 
 - Checkpoints. The paper does not name its own. Each table names ours, and sensitivity to 8 bits varies much between
   checkpoints of one architecture.
-- Models. A task's mean covers the models that ran, which each claim names. DETR is in the paper's detection mean with
-  four others. ESPNet is not in the paper: it stands in for four larger segmenters.
-- Data. The published figures are on whole validation sets. Each table states the size of ours.
+- Models. A task's mean covers the models that ran, which each claim names. DETR and ESPNet are not in the paper:
+  they stand in for its four detectors and four segmenters.
+- Data. Each table states how much of its data set it takes. The paper mentions no subsets.
 - Protocol. We follow the paper's text where its code differs, as docs/recipes.md lists.
 """
 
