@@ -40,7 +40,7 @@ def fake_quantize(
             raise ValueError(f"Axis {axis} does not exist in a tensor of shape {tuple(x.shape)}.")
         if isinstance(scale, Tensor) or (format.block_scale_format is None and scale not in (None, 1.0)):
             raise ValueError(f"{format.name} finds its own scale for each block; do not pass this one.")
-    return simulate(x, format, scale, axis, None if seed is None else _generator(seed, x))
+    return simulate(x, format, scale, axis, None if seed is None else generator_for(seed, x.device))
 
 
 def simulate(
@@ -173,12 +173,12 @@ def _element_format(format: str | Format) -> Format:
     return format
 
 
-def _generator(seed: Any, x: Tensor) -> torch.Generator:
-    if isinstance(seed, torch.Generator):
+def generator_for(seed: Any, device: torch.device) -> torch.Generator | None:
+    if seed is None or isinstance(seed, torch.Generator):
         return seed
     if not isinstance(seed, Integral):
         raise ValueError(f"The seed must be an integer or a torch.Generator, not {seed!r}.")
-    return torch.Generator(x.device).manual_seed(int(seed) % 2**64)
+    return torch.Generator(device).manual_seed(int(seed) % 2**64)
 
 
 def _check_floats(x: Tensor) -> None:
@@ -198,14 +198,14 @@ def checked_scale(scale: Any, x: Tensor) -> float | Tensor:
     smallest, largest = _FLOAT64_RANGE if x.dtype is torch.float64 else _FLOAT32_RANGE
     if type(scale) is float and smallest <= scale <= largest:
         return scale
-    if not isinstance(scale, Real | Tensor) or (isinstance(scale, Tensor) and scale.is_complex()):
+    if not isinstance(scale, (Tensor, Real)) or (isinstance(scale, Tensor) and scale.is_complex()):
         raise ValueError(f"A scale must be a real number or a tensor of them, not {type(scale).__name__}.")
     if isinstance(scale, Tensor) and scale.numel() != 1:
         if scale.ndim > x.ndim or any(
             own not in (1, full) for own, full in zip(scale.shape[::-1], x.shape[::-1], strict=False)
         ):
             raise ValueError(f"A scale of shape {tuple(scale.shape)} does not broadcast to shape {tuple(x.shape)}.")
-        scale = launch.scale_for(scale.detach(), x)
+        scale = launch.scale_for(scale.detach() if scale.requires_grad else scale, x)
         low, high = map(float, scale.aminmax()) if scale.numel() else (1.0, 1.0)
     else:
         scale = low = high = float(scale.detach() if isinstance(scale, Tensor) else scale)

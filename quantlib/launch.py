@@ -1,10 +1,11 @@
 """Run the rounding rule over a tensor: a Numba loop on the CPU, a Triton kernel on CUDA, plain torch elsewhere."""
 
 import ctypes
+import math
 import os
 import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from typing import Any
 
@@ -19,6 +20,7 @@ from . import kernels
 from .formats import Format
 from .intrinsics import TASK_BYTES
 
+Sizes = tuple[int, ...]
 # Scalars whose types tell a compiled loop what an address holds.
 LIKE = {
     torch.float32: np.float32(0),
@@ -33,7 +35,7 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MIN_PARALLEL_SIZE = 1 << 15
 # From this size malloc maps fresh pages for every tensor, and faulting them in costs more than the arithmetic.
 _MIN_HUGE_PAGE_BYTES = 1 << 25
-_MIN_VECTOR_RUN = 1024
+_MIN_VECTOR_RUN = 1024  # keeps the vector loop full
 _FIRST_PROCESS = os.getpid()
 _TaskMemory = ctypes.c_int64 * (TASK_BYTES // 8)
 _pool = threading.local()
@@ -107,18 +109,36 @@ def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
     )
 
 
-def _lay_out(x: Tensor, scale: Tensor) -> tuple[Tensor, int]:
-    """Scales in the order in which they repeat through x's memory, and how many consecutive elements share each."""
+@lru_cache(maxsize=1024)
+def _scale_view(
+    shape: Sizes, strides: Sizes, own_shape: Sizes, own_strides: Sizes, least_run: int
+) -> tuple[Sizes, Sizes, int]:
+    """`_lay_out` in numbers, which a model's layers ask for again and again."""
+    steps = [0] * (len(shape) - len(own_shape)) + [
+        step * (size > 1) for size, step in zip(own_shape, own_strides, strict=True)
+    ]
+    varying = [stride for stride, step in zip(strides, steps, strict=True) if step]
+    run, slowest = min(varying), max(varying)
+    spanned = sorted(
+        (axis for axis in zip(strides, shape, steps, strict=True) if run <= axis[0] <= slowest), reverse=True
+    )
+    _, sizes, kept = zip(*spanned, strict=True)
+    period = run * math.prod(sizes)
+    if run < least_run and period * 16 <= math.prod(shape):
+        return (-(-least_run // period), *sizes, run), (0, *kept, 0), 1
+    return sizes, kept, run
+
+
+def _lay_out(x: Tensor, scale: Tensor, least_run: int = 0) -> tuple[Tensor, int]:
+    """Scales in the order in which they repeat through x's memory, and how many consecutive elements share each.
+
+    In place of a shorter run than `least_run` comes a scale per element, for a stretch that is small beside x.
+    """
+    scale = dense(scale_for(scale, x))
     if scale.numel() == 1:
-        return scale.reshape(1), x.numel()
-    scale = dense(scale).expand(x.shape)
-    varying = [axis for axis in range(x.ndim) if scale.stride(axis) and x.shape[axis] > 1]
-    if not varying:
-        return scale.as_strided((1,), (1,)), x.numel()
-    run, slowest = min(map(x.stride, varying)), max(map(x.stride, varying))
-    spanned = [axis for axis in memory_order(x) if run <= x.stride(axis) <= slowest]
-    scales = scale.as_strided([x.shape[axis] for axis in spanned], [scale.stride(axis) for axis in spanned])
-    return scales.contiguous().view(-1), run
+        return scale, x.numel()
+    shape, strides, run = _scale_view(x.shape, x.stride(), scale.shape, scale.stride(), least_run)
+    return scale.as_strided(shape, strides).contiguous(), run
 
 
 @cache
@@ -154,11 +174,7 @@ def convert_on_cpu(
         return result, _run(kernels.convert, *work, float(scale))
     if size == 0:
         return result, False
-    scales, run = _lay_out(x, scale_for(scale, x))
-    if run < _MIN_VECTOR_RUN and run * len(scales) * 16 <= size:
-        # A scale per element, for a stretch that is small beside x, keeps the vector loop full.
-        repeats = -(-_MIN_VECTOR_RUN // (run * len(scales)))
-        scales, run = scales.view(1, -1, 1).expand(repeats, -1, run).contiguous(), 1
+    scales, run = _lay_out(x, scale, _MIN_VECTOR_RUN)
     return result, _run(kernels.convert_channels, *work, scales.data_ptr(), scales.numel(), run)
 
 
@@ -216,9 +232,10 @@ def grid_for(format: Format, x: Tensor, saturate: bool = True) -> kernels.Grid:
 
 def scale_for(scale: float | Tensor, x: Tensor) -> Tensor:
     """As a tensor on x's device, because CUDA turns division by a host scalar into a multiplication."""
+    dtype = arithmetic_type(x)
     if isinstance(scale, Tensor):
-        return scale.to(x.device, arithmetic_type(x))
-    return torch.full((), scale, dtype=arithmetic_type(x), device=x.device)
+        return scale if scale.dtype == dtype and scale.device == x.device else scale.to(x.device, dtype)
+    return torch.full((), scale, dtype=dtype, device=x.device)
 
 
 def convert_on_gpu(
@@ -235,8 +252,8 @@ def convert_on_gpu(
     x = dense(x)
     result, constants = torch.empty_like(x, dtype=dtype), _constants_on(format, torch.float32, x.device, saturate)
     failed = None if table is None else x.new_zeros(1, dtype=torch.int32)
-    number, scales, run = (1.0, *_lay_out(x, scale_for(scale, x))) if isinstance(scale, Tensor) else (scale, None, 1)
-    scaling = float(number), scales, 1 if scales is None else len(scales), run
+    number, scales, run = (1.0, *_lay_out(x, scale)) if isinstance(scale, Tensor) else (scale, None, 1)
+    scaling = float(number), scales, 1 if scales is None else scales.numel(), run
     cuda.run(cuda.convert, x, result, x.numel(), *scaling, constants, table, failed, _flags_of(format))
     return result, 0 if failed is None else int(failed)
 

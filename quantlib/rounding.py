@@ -15,10 +15,6 @@ def scale_from(top: Tensor, format: str) -> Tensor:
     return torch.where(top > 0, scale.clamp(min=2.0**-149), 1.0)
 
 
-def generator_for(seed: int | None, device: torch.device) -> torch.Generator | None:
-    return None if seed is None else torch.Generator(device).manual_seed(seed % 2**63)
-
-
 def along(per_channel: Tensor, axis: int) -> Tensor:
     """Shaped to broadcast along `axis`, counted from the end."""
     return per_channel.view(-1, *[1] * (-1 - axis))
@@ -28,7 +24,7 @@ def round_input(
     x: Tensor, how: Quantization, axis: int = -1, smoothing: Tensor | None = None, seed: int | None = None
 ) -> Tensor:
     """`axis`, counted from the end, is the one that the site sums over."""
-    format, scale, generator = get_format(how.format), how.scale, generator_for(seed, x.device)
+    format, scale, generator = get_format(how.format), how.scale, codecs.generator_for(seed, x.device)
     if smoothing is not None:
         smoothing = along(smoothing, axis)
         if scale is None or format.block:
@@ -52,7 +48,7 @@ def matrix_scale(how: Quantization, matrix: Tensor) -> float | Tensor | None:
 
 
 def round_matrix(matrix: Tensor, how: Quantization, seed: int | None = None) -> Tensor:
-    generator = generator_for(seed, matrix.device)
+    generator = codecs.generator_for(seed, matrix.device)
     return codecs.simulate(matrix, get_format(how.format), matrix_scale(how, matrix), -1, generator)
 
 
