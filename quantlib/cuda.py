@@ -142,10 +142,8 @@ def round_blocks(
     row, column = index // stride // per_row, (index // stride % per_row * block)[:, None] + tl.arange(0, block)[None]
     at = (row[:, None] * length + column) * stride + (index % stride)[:, None]
     is_inside = (index < size // block)[:, None] & (column < length)
-    x, grid = (
-        tl.load(source + at, is_inside, 0).to(tl.float32),
-        Grid(*_numbers(constants), None, None, None, None, None, None),
-    )
+    x = tl.load(source + at, is_inside, 0).to(tl.float32)
+    grid = Grid(*_numbers(constants), None, None, None, None, None, None)
     peak = tl.max(_finite_magnitude(x), 1, keep_dims=True)
     if scale_constants is None:
         scale = block_scale(peak, grid, None, None)

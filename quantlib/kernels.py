@@ -149,9 +149,9 @@ def round_to_grid(x: Any, grid: Grid) -> Any:
 
 
 @_inlined
-def block_scale(peak: Any, grid: Grid, scale_grid: Grid | None, tensor_scale: Any) -> Any:
-    """The scale of a block with this largest magnitude: a power of two, or a value of `scale_grid`."""
-    if scale_grid is None:
+def block_scale(peak: Any, grid: Grid, scale_grid: Any, tensor_scale: Any) -> Any:
+    """The scale of a block with this largest magnitude: a power of two, or a value of `scale_grid`, scaled."""
+    if tensor_scale is None:
         # From the bits, since in float32 floor(log2(127.99999)) is 7.
         scale = divide(bit_and(peak, grid.infinity), bit_and(grid.high, grid.infinity))
     else:
@@ -345,7 +345,7 @@ def _scale_grid(constants: int | None) -> Grid | None:
 @_loop
 def round_adjacent_blocks(
     start: int, stop: int, source: int, target: int, like: Any, constants: int, flags: Flags,
-    scale_constants: int | None, tensor_scale: float, lanes: tuple[bool, ...], length: int,
+    scale_constants: int | None, tensor_scale: Any, lanes: tuple[bool, ...], length: int,
 ) -> int:  # fmt: skip
     """Round blocks start..stop of len(lanes) elements, in rows of `length` whose last block may be short."""
     grid, scale_grid = unpack_grid(pointer(constants, np.float32(0)), flags), _scale_grid(scale_constants)
@@ -365,7 +365,7 @@ def round_adjacent_blocks(
             peaks[i] = float_from_bits(peak if peak < INFINITY_BITS else _finite_peak(sources, at, at + size))
             at, column = at + size, column + size if column + size < length else 0
         for i in range(count):
-            peaks[i] = block_scale(peaks[i], grid, scale_grid, np.float32(tensor_scale))
+            peaks[i] = block_scale(peaks[i], grid, scale_grid, tensor_scale)
         at, column = 0, first_column
         for i in range(count):
             size = min(block, length - column)
@@ -378,7 +378,7 @@ def round_adjacent_blocks(
 @_loop
 def round_strided_blocks(
     start: int, stop: int, source: int, target: int, like: Any, constants: int, flags: Flags,
-    scale_constants: int | None, tensor_scale: float, block: int, length: int, stride: int,
+    scale_constants: int | None, tensor_scale: Any, block: int, length: int, stride: int,
 ) -> int:  # fmt: skip
     """The same for an axis whose neighbours are `stride` apart, where `stride` blocks lie side by side."""
     grid, scale_grid = unpack_grid(pointer(constants, np.float32(0)), flags), _scale_grid(scale_constants)
@@ -395,7 +395,7 @@ def round_strided_blocks(
                 for i in range(count):
                     scales[i] = float_from_bits(max(np.int32(bits_of(scales[i])), _finite_magnitude(sources[at + i])))
             for i in range(count):
-                scales[i] = block_scale(scales[i], grid, scale_grid, np.float32(tensor_scale))
+                scales[i] = block_scale(scales[i], grid, scale_grid, tensor_scale)
             for at in range(first, first + size * stride, stride):
                 _convert_run(advance(sources, at), advance(targets, at), count, scales, grid, None)
     return 0

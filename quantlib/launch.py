@@ -194,8 +194,9 @@ def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: floa
     x = dense(x)
     result, size = _allocate(x, x.dtype), x.numel()
     length, stride = _extent(x, axis)
-    scale_constants = format.block_scale_format and _cpu_grid(format.block_scale_format)[0]
-    work = (x.data_ptr(), result.data_ptr(), LIKE[x.dtype], *_cpu_grid(format), scale_constants, tensor_scale)
+    scale_format = format.block_scale_format
+    scaling = (_cpu_grid(scale_format)[0], np.float32(tensor_scale)) if scale_format else (None, None)
+    work = (x.data_ptr(), result.data_ptr(), LIKE[x.dtype], *_cpu_grid(format), *scaling)
     count = size // (length * stride) * -(-length // format.block)
     if stride == 1:
         _run(kernels.round_adjacent_blocks, size, count, *work, (True,) * format.block, length)

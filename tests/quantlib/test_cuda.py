@@ -4,6 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -121,23 +122,21 @@ def test_rounding_never_waits_for_the_host(name):
 
 
 def print_gpu_assembly():
+    """Through the real launcher, which treats None and 1 as constants, with a driver that only names a GPU."""
     from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-    from triton.runtime.jit import mangle_type
 
-    def compile_only(kernel, *arguments, tile=1024):
-        named = dict(zip(kernel.arg_names, (*arguments, tile), strict=True))
-        constants = {p.name: named[p.name] for p in kernel.params if p.is_constexpr or named[p.name] is None}
-        types = {name: "constexpr" if name in constants else mangle_type(value) for name, value in named.items()}
-        source = ASTSource(kernel, types, constants)
-        print(triton.compile(source, GPUTarget("cuda", 80, 32), cuda.OPTIONS).asm["ptx"])
+    def compile_only(kernel, *arguments, tile=cuda.TILE):
+        print(kernel.warmup(*arguments, tile, grid=(1,), **cuda.OPTIONS).asm["ptx"])
 
+    triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 80, 32)))
     cuda.run, launch.runs_in_numba, launch.runs_in_triton = compile_only, lambda x: False, lambda x: True
     x = noise(4, 64)
     ql.fake_quantize(x.bfloat16(), "hif8", 0.5)
     ql.decode(ql.encode(x, "e3m0_nosub", torch.ones(4, 1)), "e3m0_nosub")
     ql.fake_quantize(x, "mxfp8")
     ql.fake_quantize(x, "nvfp4", axis=0)
+    for name in ("int8", "nvfp4"):
+        ql.fake_quantize(x[0, 0], name)
 
 
 def test_the_kernels_compile_for_a_gpu_with_exact_arithmetic():
@@ -145,7 +144,7 @@ def test_the_kernels_compile_for_a_gpu_with_exact_arithmetic():
     assembly = subprocess.check_output(
         [sys.executable, __file__], text=True, env=os.environ | {"TRITON_INTERPRET": "0"}
     )
-    assert sum("div.rn.f32" in kernel for kernel in assembly.split(".entry")) == 4
+    assert sum("div.rn.f32" in kernel for kernel in assembly.split(".entry")) == 6
     assert [word for word in (".ftz", ".approx", "div.full", "fma.rn") if word in assembly] == []
 
 
