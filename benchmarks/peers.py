@@ -125,7 +125,9 @@ def casts(name: str, device: str = "cpu") -> dict[str, Cast]:
     format, found = ql.get_format(name), {}
     for peer, build in (_ON_ANY_DEVICE | (_ON_CPU if device == "cpu" else {})).items():
         try:
-            if not format.block and (cast := build(format)):
+            with torch.device(device):
+                cast = None if format.block else build(format)
+            if cast:
                 found[peer] = cast
         except ModuleNotFoundError as error:
             warnings.warn(f"{peer} is left out: {error}. Install the `bench` extra.", stacklevel=2)

@@ -60,6 +60,7 @@ checkpoint or the calibration samples. With this many 95% intervals, two or thre
   checkpoints of one architecture.
 - Models. A task's mean covers the models that ran, which each claim names. DETR and ESPNet are not in the paper:
   they stand in for its four detectors and four segmenters.
+  One model that collapses under INT8 can carry a mean, so read the rows of Table 2 too.
 - Data. Each table states how much of its data set it takes. The paper mentions no subsets.
 - Protocol. We follow the paper's text where its code differs, as docs/recipes.md lists.
 """
@@ -181,12 +182,13 @@ def claims(folder: Path) -> Iterator[Claim]:
         gap["table3"]("glue", recipe, "fp32", score - _GLUE["fp32"]) for recipe, score in list(_GLUE.items())[1:]
     )
     yield from _subnormals(saved["table4"].get("resnet50"))
-    if rows := saved["table5"].values():
+    if timed := {name: row for name, row in saved["table5"].items() if "select_seconds" in row["mixed_fp6"]}:
+        rows = timed.values()
         by_mse, by_step = (
             sum(row[recipe]["select_seconds"] for row in rows) for recipe in ("mixed_fp6", "mixed_fp6_r")
         )
         yield _tested(
-            "Choosing FP6 by resolution is at least 1.5 times as fast",
+            f"Choosing FP6 by resolution is at least 1.5 times as fast ({', '.join(timed)})",
             "1.5",
             f"{by_mse / by_step:.1f}",
             by_mse >= 1.5 * by_step,
