@@ -34,6 +34,8 @@ def _casts(device: str) -> pd.DataFrame:
     lines = []
     for (work, size), group in table.groupby(["work", "elements"], sort=False):
         limits = {"at most": group.max_ratio.max(), "peer at least": group.min_speedup.max()}
+        target = ", ".join(f"{key} {value:g}x" for key, value in limits.items() if value > 0)
+        target = "50 M/s" if is_mac[group.index].all() else target
         lines.append(
             {
                 "work": work,
@@ -43,10 +45,8 @@ def _casts(device: str) -> pd.DataFrame:
                 else f"{_span(group.ratio)}x {group.baseline.iloc[0]}",
                 "best peer": " / ".join(group.best_peer.dropna().unique()),
                 "its time over ours": _span(group.speedup),
-                "target": "50 M/s"
-                if is_mac[group.index].all()
-                else ", ".join(f"{key} {value:g}x" for key, value in limits.items() if value > 0),
-                "met": group.met.all(),
+                "target": target,
+                "met": group.met.all() if target else None,
             }
         )
     return pd.DataFrame(lines)
