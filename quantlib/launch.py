@@ -227,8 +227,14 @@ def constants_for(format: Format, x: Tensor, saturate: bool = True) -> Tensor:
     return _constants_on(format, arithmetic_type(x), x.device, saturate)
 
 
+@torch.compiler.assume_constant_result
+def _flags_for(format: Format) -> kernels.Flags:
+    """Cached, since finding them reads every code, and out of a tracer's sight, since it would ignore the cache."""
+    return _flags_of(format)
+
+
 def grid_for(format: Format, x: Tensor, saturate: bool = True) -> kernels.Grid:
-    return kernels.unpack_grid(constants_for(format, x, saturate), kernels.grid_flags(format))
+    return kernels.unpack_grid(constants_for(format, x, saturate), _flags_for(format))
 
 
 def scale_for(scale: float | Tensor, x: Tensor) -> Tensor:
