@@ -1,13 +1,10 @@
 """Block formats: a few neighbours along one axis share a scale taken from their own largest magnitude."""
 
-from typing import Any
-
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from . import kernels, launch
+from . import launch, rule
 from .formats import Format
 
 
@@ -29,29 +26,19 @@ def block_scales(blocks: Tensor, format: Format, tensor_scale: float | Tensor | 
     peaks = blocks.abs().nan_to_num(0, 0).amax(-1, keepdim=True).to(launch.arithmetic_type(blocks))
     grid = launch.grid_for(format, peaks)
     if format.block_scale_format is None:
-        return kernels.block_scale(peaks, grid, None, None)
+        return rule.block_scale(peaks, grid, None, None)
     if tensor_scale is None:
-        tensor_scale = _tensor_scale(peaks.max(), launch.scale_for(format.target, peaks))
+        tensor_scale = rule.tensor_scale_for(peaks.max(), launch.scale_for(format.target, peaks))
     scale_grid = launch.grid_for(format.block_scale_format, peaks)
-    return kernels.block_scale(peaks, grid, scale_grid, launch.scale_for(tensor_scale, peaks))
-
-
-def _tensor_scale(peak: Any, target: Any) -> Any:
-    """peak / target, or 1 in place of 0."""
-    scale = peak / target
-    return scale + (scale == 0)
+    return rule.block_scale(peaks, grid, scale_grid, launch.scale_for(tensor_scale, peaks))
 
 
 def round_blocks(
     x: Tensor, format: Format, tensor_scale: float | Tensor | None, axis: int, generator: torch.Generator | None
 ) -> Tensor:
     if generator is None and launch.runs_in_numba(x):
-        if tensor_scale is None and format.block_scale_format:
-            tensor_scale = _tensor_scale(launch.finite_peak_on_cpu(x), np.float32(format.target))
-        return launch.round_blocks_on_cpu(x, format, axis, float(tensor_scale or 1))
+        return launch.round_blocks_on_cpu(x, format, axis, None if tensor_scale is None else float(tensor_scale))
     if generator is None and launch.runs_in_triton(x):
-        if tensor_scale is None and format.block_scale_format:
-            tensor_scale = _tensor_scale(launch.finite_peak_on_gpu(x), launch.scale_for(format.target, x))
         return launch.round_blocks_on_gpu(x, format, axis, tensor_scale)
     blocks = split(x, format, axis)
     scales = block_scales(blocks, format, tensor_scale)

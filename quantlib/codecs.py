@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import blocks, kernels, launch
+from . import blocks, launch, rule
 from .formats import Format, get_format
 
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
@@ -31,6 +31,8 @@ def fake_quantize(
     through. A `seed` makes the rounding stochastic. Block formats find their own scales, in blocks along `axis`;
     only nvfp4 takes a `scale`, which replaces its per-tensor one.
     """
+    if seed is None and (result := launch.round_if_small(x, format, 1.0 if scale is None else scale)) is not None:
+        return result
     format = get_format(format)
     _check_floats(x)
     if scale is not None:
@@ -83,14 +85,14 @@ def encode(x: Tensor, format: str | Format, scale: float | Tensor = 1.0, *, satu
 def codes_of(x: Tensor, format: Format, scale: float | Tensor, saturate: bool = True) -> Tensor:
     table = _code_table(format, saturate, x.device)
     if launch.runs_in_numba(x):
-        codes, failed = _convert_on_cpu(x, torch.uint8, format, scale, table, saturate)
+        codes, failed = _encode_on_cpu(x, format, scale, saturate)
     elif launch.runs_in_triton(x):
         codes, failed = launch.convert_on_gpu(x, torch.uint8, format, scale, table, saturate)
     else:
         scale = launch.scale_for(scale, x)
-        rounded = kernels.round_to_grid(x.to(scale.dtype) / scale, launch.grid_for(format, x, saturate))
+        rounded = rule.round_to_grid(x.to(scale.dtype) / scale, launch.grid_for(format, x, saturate))
         entries = table[(rounded.float().view(torch.int32) >> 16) & 0xFFFF]
-        codes, failed = entries.to(torch.uint8), bool((entries == kernels.NO_CODE).any())
+        codes, failed = entries.to(torch.uint8), bool((entries == rule.NO_CODE).any())
     if failed:
         cause = "NaN" if x.isnan().any() else "overflow, and saturate is off"
         raise ValueError(f"{format.name} has no code for {cause}.")
@@ -109,33 +111,43 @@ def decode(codes: Tensor, format: str | Format, scale: float | Tensor = 1.0) -> 
 def values_of(codes: Tensor, format: Format, scale: float | Tensor) -> Tensor:
     table = _value_table(format, codes.device)
     if launch.runs_in_numba(codes):
-        values, failed = _convert_on_cpu(codes, torch.float32, format, scale, table, True)
+        values, failed = launch.convert_on_cpu(codes, torch.float32, format, scale, table if format.taper else None)
+        if failed:  # perhaps only at Inf or NaN
+            values, failed = launch.convert_on_cpu(codes, torch.float32, format, scale, table)
     elif launch.runs_in_triton(codes):
         values, failed = launch.convert_on_gpu(codes, torch.float32, format, scale, table)
     else:
         entries = table[codes.int()]
-        values, failed = entries.view(torch.float32) * scale, bool((entries == kernels.NO_CODE).any())
+        values, failed = entries.view(torch.float32) * scale, bool((entries == rule.NO_CODE).any())
     if failed:
-        unused = next(code for code in codes.unique().tolist() if table[code] == kernels.NO_CODE)
+        unused = next(code for code in codes.unique().tolist() if table[code] == rule.NO_CODE)
         raise ValueError(f"{format.name} does not use the code {unused:#04x}.")
     return values
 
 
-def _convert_on_cpu(
-    x: Tensor, dtype: torch.dtype, format: Format, scale: float | Tensor, table: Tensor, saturate: bool
-) -> tuple[Tensor, int]:
+def _encode_on_cpu(x: Tensor, format: Format, scale: float | Tensor, saturate: bool) -> tuple[Tensor, bool]:
     """By arithmetic where the format and the data allow it, otherwise by the table."""
     if saturate and not format.taper:
-        result, failed = launch.convert_on_cpu(x, dtype, format, scale, kernels.coding_of(format))
+        codes, failed = launch.convert_on_cpu(x, torch.uint8, format, scale)
         if not failed:
-            return result, False
-    return launch.convert_on_cpu(x, dtype, format, scale, table.data_ptr(), saturate)
+            return codes, False
+    tables = _byte_tables(format, saturate)
+    codes, *gaps = (launch.convert_on_cpu(x, torch.uint8, format, scale, table, saturate)[0] for table in tables)
+    return codes, any(own.numel() and own.max() for own in gaps)
+
+
+@cache
+def _byte_tables(format: Format, saturate: bool) -> list[Tensor]:
+    """`_code_table` in bytes, which the CPU looks up much faster: its codes, then its gaps if it has any."""
+    table = _code_table(format, saturate, cpu := torch.device("cpu")).numpy()
+    parts = [table, table == rule.NO_CODE] if rule.NO_CODE in table else [table]
+    return [launch.lasting_tensor(part.astype(np.uint8), cpu) for part in parts]
 
 
 @cache
 def _value_table(format: Format, device: torch.device) -> Tensor:
     """The float32 bits of each of the 256 codes."""
-    table = np.full(256, kernels.NO_CODE, np.int32)
+    table = np.full(256, rule.NO_CODE, np.int32)
     for code, value in enumerate(format.code_values):
         if value is not None:
             table[code] = np.float32(value).view(np.int32)
@@ -146,7 +158,7 @@ def _value_table(format: Format, device: torch.device) -> Tensor:
 def _code_table(format: Format, saturate: bool, device: torch.device) -> Tensor:
     """The code of each rounded value, indexed by its top 16 bits, which hold all of a value this narrow."""
     values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
-    table = np.full(1 << 16, kernels.NO_CODE, np.int32)
+    table = np.full(1 << 16, rule.NO_CODE, np.int32)
     used = [(code, value) for code, value in enumerate(format.code_values) if value is not None]
     overflows = ~np.isnan(values) & (np.abs(np.nan_to_num(values)) > format.max) & (not saturate)
     nan_codes = [code for code, value in used if math.isnan(value)]
@@ -159,6 +171,10 @@ def _code_table(format: Format, saturate: bool, device: torch.device) -> Tensor:
             table[overflows & (np.signbit(values) == (value < 0))] = code
         elif not math.isnan(value):
             table[np.float32(value).view(np.uint32) >> 16] = code
+    grid = rule.unpack_grid(
+        torch.from_numpy(rule.grid_constants(format, np.float32, saturate=saturate)), rule.grid_flags(format)
+    )
+    table = table[rule.round_to_grid(torch.from_numpy(values), grid).numpy().view(np.uint32) >> 16]
     return launch.lasting_tensor(table, device)
 
 

@@ -1,21 +1,23 @@
-"""The CUDA kernels, which Triton compiles from the source of the rule in `kernels`."""
+"""The CUDA kernels, which Triton compiles from the source of `rule`."""
 
 # mypy: disable-error-code="assignment, call-arg"
 from collections.abc import Callable
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from torch import Tensor
 
-from . import kernels
-from .kernels import Grid
+from . import rule
+from .rule import Grid
 
 TILE = 1024  # elements to a program
 OPTIONS = {"enable_fp_fusion": False}  # the CPU rounds after each operation
-_NO_CODE = tl.constexpr(kernels.NO_CODE)
-_GRID_NUMBERS = tl.constexpr(Grid._fields.index("flushes"))
+_NO_CODE = tl.constexpr(rule.NO_CODE)
+_GRID_NUMBERS = tl.constexpr(rule.GRID_NUMBERS)
 # The rule's globals. Triton looks up the names in annotations too.
 _scope: dict[str, Any] = {"tl": tl, "Grid": Grid, "Any": tl.tensor, "__name__": __name__}
 
@@ -63,9 +65,9 @@ def floats_between(x: tl.tensor, origin: tl.tensor) -> tl.tensor:
     return (_bits(x) - _bits(origin)).to(tl.float32)
 
 
-clip, step_at, round_to_grid, block_scale = map(
-    _from_rule, (kernels.clip, kernels.step_at, kernels.round_to_grid, kernels.block_scale)
-)
+clip_magnitude, clip, step_at = _from_rule(rule.clip_magnitude), _from_rule(rule.clip), _from_rule(rule.step_at)
+shifted, round_to_grid = _from_rule(rule.shifted), _from_rule(rule.round_to_grid)
+block_scale, tensor_scale_for = _from_rule(rule.block_scale), _from_rule(rule.tensor_scale_for)
 
 
 @triton.jit
@@ -112,7 +114,9 @@ def convert(
         if table is None:
             result = value * scale
         else:
-            entry = tl.load(table + ((_bits(value) >> 16) & 0xFFFF))
+            # A GPU's arithmetic drops a NaN's sign, which has a code of its own.
+            signs = x.to(tl.int16 if x.dtype.primitive_bitwidth == 16 else tl.int32, bitcast=True)
+            entry = tl.load(table + ((_bits(value) >> 16) & 0xFFFF | where((value != value) & (signs < 0), 0x8000, 0)))
             result = entry
     tl.store(target + at, result.to(target.dtype.element_ty), is_inside)
     if table is not None:
@@ -134,10 +138,13 @@ def finite_peak(source: tl.tensor, peak_bits: tl.tensor, size: tl.tensor, tile: 
 @triton.jit
 def round_blocks(
     source: tl.tensor, target: tl.tensor, size: tl.tensor, length: tl.tensor, stride: tl.tensor, constants: tl.tensor,
-    scale_constants: tl.tensor, scale: tl.tensor, scales: tl.tensor, flags: tl.constexpr, block: tl.constexpr,
-    tile: tl.constexpr,
+    scale_constants: tl.tensor, scale: tl.tensor, scales: tl.tensor, tensor_peak: tl.tensor, flags: tl.constexpr,
+    block: tl.constexpr, tile: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Along an axis of `length`, whose neighbours are `stride` apart. `size` includes what short blocks lack."""
+    """Along an axis of `length`, whose neighbours are `stride` apart. `size` includes what short blocks lack.
+
+    With the bits of a `tensor_peak`, `scale` is the value to map that to.
+    """
     index, per_row = _positions(size, tile // block), (length + block - 1) // block
     row, column = index // stride // per_row, (index // stride % per_row * block)[:, None] + tl.arange(0, block)[None]
     at = (row[:, None] * length + column) * stride + (index % stride)[:, None]
@@ -148,13 +155,37 @@ def round_blocks(
     if scale_constants is None:
         scale = block_scale(peak, grid, None, None)
     else:
-        scale_grid = Grid(*_numbers(scale_constants), None, None, True, None, None, None)  # as `kernels._scale_grid`
-        scale = block_scale(peak, grid, scale_grid, _scale_at(scale, scales, 0))
+        scale_grid = Grid(*_numbers(scale_constants), None, None, True, None, None, None)  # `rule.SCALE_FLAGS`
+        tensor_scale = _scale_at(scale, scales, 0)
+        if tensor_peak is not None:
+            tensor_scale = tensor_scale_for(tl.load(tensor_peak).to(tl.float32, bitcast=True), tensor_scale)
+        scale = block_scale(peak, grid, scale_grid, tensor_scale)
     result = _round(x, scale, constants, flags) * scale
     tl.store(target + at, result.to(target.dtype.element_ty), is_inside)
 
 
-def run(kernel: Any, x: torch.Tensor, result: torch.Tensor, size: int, *arguments: Any, tile: int = TILE) -> None:
-    """Triton launches on the current device, which need not be x's."""
-    with torch.cuda.device(x.get_device()):
-        kernel[(-(-size // tile),)](x, result, size, *arguments, tile, **OPTIONS)
+@lru_cache(maxsize=4096)
+def _launcher_slot(*key: Any) -> list[Any]:
+    return []
+
+
+def run(kernel: Any, x: Tensor, result: Tensor, size: int, *arguments: Any, tile: int = TILE) -> None:
+    """Launch on x's device. Triton takes longer to find a compiled kernel than to launch it, so this remembers."""
+    if (device := x.get_device()) >= 0 and device != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            run(kernel, x, result, size, *arguments, tile=tile)
+        return
+    arguments, plain = (x, result, size, *arguments, tile), []
+    traits: list[Any] = []
+    # Triton specialises on a tensor's type and alignment, and on anything else but a float.
+    for own in arguments:
+        if isinstance(own, Tensor):
+            plain.append(address := own.data_ptr())
+            traits.append((own.dtype, address % 16))
+        else:
+            plain.append(own)
+            traits.append(float if type(own) is float else own)
+    if slot := _launcher_slot(kernel.fn, device, *traits):
+        slot[0](*plain)
+    elif compiled := kernel[grid := (-(-size // tile), 1, 1)](*arguments, **OPTIONS):  # the interpreter returns None
+        slot.append(compiled[grid])

@@ -44,7 +44,7 @@ class Histogram:
     def __init__(self) -> None:
         self._tables: dict[int, np.ndarray] = {}  # by the number of threads that share the work
         self._in_tables = 0
-        self._totals: Tensor | int = 0
+        self._totals = torch.zeros((), dtype=torch.int64, device="cpu")
 
     def add(self, rows: Tensor) -> Tensor:
         """Count (rows, channels), and return the channels' peaks."""
@@ -66,10 +66,11 @@ class Histogram:
 
     def _add_with_torch(self, rows: Tensor) -> Tensor:
         bins = (rows.view(torch.int32) >> 16) & (BINS - 1)
-        self._totals = self._totals + torch.bincount(bins.flatten(), minlength=BINS).cpu()
+        self._totals = self._totals.to(rows.device) + torch.bincount(bins.flatten(), minlength=BINS)
         return rows.abs().amax(0).cpu()
 
     def _empty_tables(self) -> None:
+        self._totals = self._totals.cpu()
         for table in self._tables.values():
             self._totals = self._totals + torch.from_numpy(table.sum((0, 1), np.int64))
         self._tables, self._in_tables = {}, 0
@@ -77,7 +78,7 @@ class Histogram:
     def occupied(self) -> tuple[np.ndarray, np.ndarray]:
         """The middle of each bin that has values, and their number. The bins at zero stand for exactly 0."""
         self._empty_tables()
-        counts = np.zeros(BINS, np.int64) + np.asarray(self._totals)
+        counts = np.zeros(BINS, np.int64) + self._totals.numpy()
         bins = np.flatnonzero(counts).astype(np.uint32)
         middles = np.where(bins & 0x7FFF, (bins << 16) | 0x8000, 0).astype(np.uint32)
         return middles.view(np.float32), counts[bins]

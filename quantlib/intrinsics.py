@@ -1,90 +1,25 @@
-"""Primitives for the kernels. The first few have a body for tensors and one for Numba, so that the rule needs one."""
+"""What Numba's loops need and Numba lacks: raw memory, vector loops, and tasks for one shared parallel loop."""
 
 from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from llvmlite import ir
-from numba import types
+from numba import njit, prange, types
 from numba.core import cgutils
-from numba.extending import intrinsic, lower_builtin, type_callable
+from numba.extending import intrinsic, register_jitable
 
-_INT32, _FLOAT32 = ir.IntType(32), ir.FloatType()
-INFINITY_BITS, MAGNITUDE_BITS = 0x7F800000, 0x7FFFFFFF
+from .lanes import LIKE, Elements, Lanes
+
 TASK_BYTES = 256
-
-
-def _in_numba(emit: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Give a function of tensors its LLVM instructions. The result has the type of the last argument."""
-
-    def register(function: Callable[..., Any]) -> Callable[..., Any]:
-        typers = {2: lambda a, b: b, 3: lambda a, b, c: c}
-        type_callable(function)(lambda context: typers[function.__code__.co_argcount])
-        lower_builtin(function, types.VarArg(types.Any))(lambda context, builder, signature, args: emit(builder, *args))
-        return function
-
-    return register
-
-
-def _on_bits(operation: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda b, *floats: b.bitcast(operation(b, *(b.bitcast(x, _INT32) for x in floats)), _FLOAT32)
-
-
-def _as_integers(x: Any) -> Any:
-    return x.view(torch.int64 if x.dtype == torch.float64 else torch.int32)
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}"), args)
-
-
-@_in_numba(ir.IRBuilder.select)
-def where(condition: Any, chosen: Any, otherwise: Any) -> Any:
-    return torch.where(condition, chosen, otherwise)
-
-
-@_in_numba(ir.IRBuilder.fdiv)
-def divide(x: Any, divisor: Any) -> Any:
-    """Correctly rounded, which Triton's operator is not."""
-    return x / divisor
-
-
-@_in_numba(_on_bits(ir.IRBuilder.and_))
-def bit_and(x: Any, mask: Any) -> Any:
-    """AND the bit patterns of two floats. With a mask of Inf, this is the power of two at or below |x|."""
-    return (_as_integers(x) & _as_integers(mask)).view(x.dtype)
-
-
-@_in_numba(_on_bits(ir.IRBuilder.or_))
-def bit_or(x: Any, bits: Any) -> Any:
-    return (_as_integers(x) | _as_integers(bits)).view(x.dtype)
-
-
-@_in_numba(lambda b, x, origin: b.sitofp(b.sub(b.bitcast(x, _INT32), b.bitcast(origin, _INT32)), _FLOAT32))
-def floats_between(x: Any, origin: Any) -> Any:
-    """The difference of two bit patterns, as a float: 1 / eps for each binade."""
-    return (_as_integers(x) - _as_integers(origin)).to(x.dtype)
-
-
-@intrinsic
-def bits_of(_: Any, x: Any) -> Any:
-    return types.uint32(types.float32), lambda context, builder, signature, args: builder.bitcast(args[0], _INT32)
-
-
-@intrinsic
-def float_from_bits(_: Any, bits: Any) -> Any:
-    return types.float32(types.uint32), lambda context, builder, signature, args: builder.bitcast(args[0], _FLOAT32)
-
-
-@intrinsic
-def shift(_: Any, bits: Any, left: Any, right: Any) -> Any:
-    """bits << left >> right, in 32 bits. Numba's own shifts widen to 64, which halves a vector."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.lshr(builder.shl(args[0], args[1]), args[2])
-
-    return types.int32(types.int32, types.int32, types.int32), generate
+_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+loop, inlined = register_jitable(**_OPTIONS), register_jitable(forceinline=True, **_OPTIONS)
+# Numba's disk cache only notices changes to this file, so the others' digest goes into each compiled loop's name.
+_MODULES = ("rule", "lanes", "kernels", "block_kernels")
+_SOURCES = b"".join(Path(__file__).with_name(f"{name}.py").read_bytes() for name in _MODULES)
 
 
 @intrinsic
@@ -99,10 +34,8 @@ def pointer(_: Any, address: Any, like: Any) -> Any:
 
 @intrinsic
 def advance(_: Any, elements: Any, count: Any) -> Any:
-    """A pointer `count` elements on. Here and in `load`, a number stands for a pointer to endless copies of it."""
-
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return args[0] if elements == types.float32 else builder.gep(args[0], args[1:])
+        return builder.gep(args[0], args[1:])
 
     return elements(elements, types.intp), generate
 
@@ -110,110 +43,57 @@ def advance(_: Any, elements: Any, count: Any) -> Any:
 @intrinsic(prefer_literal=True)
 def stack_floats(_: Any, count: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        floats = cgutils.alloca_once(builder, _FLOAT32, count.literal_value)
+        floats = cgutils.alloca_once(builder, ir.FloatType(), count.literal_value)
         floats.align = 64
         return floats
 
     return types.CPointer(types.float32)(count), generate
 
 
-def _tagged(builder: Any, access: Any, memory: str) -> Any:
-    """Tell LLVM that accesses with different tags never overlap."""
-    node, zero = builder.module.add_metadata, ir.IntType(64)(0)
-    kind = node([memory, node(["quantlib"]), zero])
-    access.set_metadata("tbaa", node([kind, kind, zero]))
-    return access
+def _as_seen(builder: Any, at: Any, width: int, kind: Any, value: Any) -> Any:
+    if isinstance(kind, types.CPointer):
+        return Elements(builder, value, kind.dtype, at, width)
+    if isinstance(kind, types.BaseTuple):
+        return tuple(map(partial(_as_seen, builder, at, width), kind, cgutils.unpack_tuple(builder, value)))
+    if isinstance(kind, types.Boolean | types.NoneType):
+        return isinstance(kind, types.Boolean) or None
+    return Lanes.filled(builder, value, width)
 
 
-@intrinsic
-def load(_: Any, elements: Any, index: Any) -> Any:
-    """elements[index], with a promise that `store` leaves it alone, which spares each loop a check for overlap."""
+def in_vectors(*widths: int) -> Callable[[Callable[..., Lanes | None]], Any]:
+    """Turn body(*arguments) into Numba's (count, *arguments), which covers `count` elements a vector at a time.
 
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if elements == types.float32:
-            return args[0]
-        return _tagged(builder, builder.load(builder.gep(args[0], args[1:])), "input")
+    The body runs while compiling: it sees a pointer as Elements, a number as Lanes, and a flag as True or None. It may
+    return 32-bit integers, of which the caller gets the largest, unsigned. A run takes the first of `widths` that it
+    fills, and its last vector overlaps the one before, so the body must bear being run twice on an element.
+    """
 
-    return getattr(elements, "dtype", elements)(elements, types.intp), generate
+    def compile_body(body: Callable[..., Lanes | None]) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            count, done = args[0], builder.append_basic_block()
+            result = cgutils.alloca_once_value(builder, ir.IntType(32)(0))
+            for width in widths:
+                with builder.if_then(builder.icmp_signed(">=", count, count.type(width))):
+                    last = builder.sub(count, count.type(width))
+                    largest = cgutils.alloca_once_value(builder, ir.VectorType(ir.IntType(32), min(width, 8))(None))
+                    with cgutils.for_range_slice(builder, count.type(0), count, count.type(width)) as (at, _):
+                        at = builder.select(builder.icmp_signed("<", at, last), at, last)
+                        if (marks := body(*_as_seen(builder, at, width, signature.args[1], args[1]))) is not None:
+                            earlier = Lanes(builder, builder.load(largest))
+                            builder.store(marks.largest(earlier.width).maximum(earlier).value, largest)
+                    builder.store(Lanes(builder, builder.load(largest)).largest(1).item(0), result)
+                    builder.branch(done)
+            builder.branch(done)
+            builder.position_at_end(done)
+            return builder.load(result)
 
+        @intrinsic
+        def run(_: Any, count: Any, *arguments: Any) -> Any:
+            return types.uint32(types.intp, types.StarArgTuple.from_types(arguments)), generate
 
-@intrinsic
-def store(_: Any, elements: Any, index: Any, value: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        _tagged(builder, builder.store(args[2], builder.gep(args[0], args[1:2])), "result")
+        return run
 
-    return types.void(elements, types.intp, elements.dtype), generate
-
-
-def _shaped(element: Any, like: Any) -> Any:
-    return ir.VectorType(element, like.type.count) if isinstance(like.type, ir.VectorType) else element
-
-
-def _widened(builder: Any, x: Any, stored: Any) -> Any:
-    floats, integers = _shaped(_FLOAT32, x), _shaped(_INT32, x)
-    if stored == types.int16:
-        return builder.fpext(builder.bitcast(x, _shaped(ir.HalfType(), x)), floats)
-    if stored == types.uint16:
-        return builder.bitcast(builder.shl(builder.zext(x, integers), integers(16)), floats)
-    return x
-
-
-@intrinsic
-def widen(_: Any, stored: Any) -> Any:
-    """To float32. Numba has no 16-bit floats on the CPU: int16 stands for float16, and uint16 for bfloat16."""
-    return types.float32(stored), lambda context, builder, signature, args: _widened(builder, args[0], stored)
-
-
-@intrinsic
-def narrow(_: Any, x: Any, like: Any) -> Any:
-    """The inverse of `widen`, with ties to even."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        if like == types.int16:
-            return builder.bitcast(builder.fptrunc(args[0], ir.HalfType()), ir.IntType(16))
-        if like == types.uint16:
-            # A NaN survives the carry: it came from bfloat16, so its low half is small.
-            bits = builder.bitcast(args[0], _INT32)
-            is_odd = builder.and_(builder.lshr(bits, _INT32(16)), _INT32(1))
-            rounded = builder.add(builder.add(bits, _INT32(0x7FFF)), is_odd)
-            return builder.trunc(builder.lshr(rounded, _INT32(16)), ir.IntType(16))
-        return args[0]
-
-    return like(types.float32, like), generate
-
-
-def _splat(builder: Any, x: Any, lanes: int) -> Any:
-    first = builder.insert_element(ir.VectorType(x.type, lanes)(None), x, _INT32(0))
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT32, lanes)(None))
-
-
-# LLVM does not vectorise loops as short as a block, so these two are written as vectors, of len(lanes) elements.
-
-
-@intrinsic
-def largest_magnitude(_: Any, elements: Any, count: Any, lanes: Any) -> Any:
-    """The bits of the largest magnitude among the first `count` elements, where NaN exceeds Inf."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        stored, integers = (ir.VectorType(kind, len(lanes)) for kind in (args[0].type.pointee, _INT32))
-        wanted = builder.icmp_signed("<", integers(list(range(len(lanes)))), _splat(builder, args[1], len(lanes)))
-        name = f"masked.load.v{len(lanes)}{stored.element.intrinsic_name}.p0"
-        loaded = _call(builder, name, stored, args[0], _INT32(1), wanted, stored(None))
-        bits = builder.bitcast(_widened(builder, loaded, elements.dtype), integers)
-        return _call(
-            builder, f"vector.reduce.smax.v{len(lanes)}i32", _INT32, builder.and_(bits, integers(MAGNITUDE_BITS))
-        )
-
-    return types.int32(elements, types.int32, lanes), generate
-
-
-@intrinsic
-def fill(_: Any, floats: Any, value: Any, lanes: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        vector = _splat(builder, args[1], len(lanes))
-        builder.store(vector, builder.bitcast(args[0], vector.type.as_pointer()), align=4)
-
-    return types.void(floats, types.float32, lanes), generate
+    return compile_body
 
 
 # Numba takes seconds to compile each parallel loop. With these two, one such loop runs every kernel.
@@ -250,3 +130,32 @@ def run_task(_: Any, task: Any, start: Any, stop: Any, memory: Any) -> Any:
         return builder.load(result)
 
     return types.intp(*[types.intp] * 4), generate
+
+
+@cache
+def compiled(function: Callable[..., int], *kind: Any) -> Any:
+    """Compile a `loop` of (start, stop, kind, ...) to one of (memory, stop, ...), with `kind` built in.
+
+    With a `memory` of 0 it runs from 0 to `stop`. With the address of some scratch memory it returns a task for
+    `run_in_parallel` instead. The disk cache's key holds `function` pickled, which is stable only while the
+    function keeps its name in its module, so this cannot be a decorator.
+    """
+    digest = xxhash.xxh3_64_hexdigest(_SOURCES + repr(kind).encode())
+    built_in = tuple(LIKE[own] if isinstance(own, torch.dtype) else own for own in kind)
+
+    def run_or_defer(memory: int, stop: int, *arguments: Any) -> int:
+        return defer(function, memory, (built_in, *arguments)) if memory else function(0, stop, built_in, *arguments)
+
+    # Numba names cache files and symbols after this. Two processes that add to one index can mix up its entries.
+    run_or_defer.__qualname__ = f"{function.__name__}_{digest}"
+    return njit(cache=True, no_cfunc_wrapper=True)(run_or_defer)
+
+
+@njit(cache=True, parallel=True)
+def run_in_parallel(task: int, memory: int, threads: int, stop: int) -> int:
+    """The largest of the threads' results."""
+    share, largest = stop // threads + 1, 0
+    for part in prange(threads):
+        start = min(share * types.int64(part), stop)
+        largest = max(largest, run_task(task, start, min(start + share, stop), memory))
+    return largest

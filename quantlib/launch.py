@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Callable
 from functools import cache, lru_cache
+from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
@@ -13,23 +14,21 @@ import numba
 import numpy as np
 import torch
 from llvmlite.binding import get_host_cpu_features
-from torch import Tensor
+from numba.types import Tuple, float64, int64
+from torch import Tensor, empty_like, strided
+from torch._C import _are_functorch_transforms_active, _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import kernels
-from .formats import Format
-from .intrinsics import TASK_BYTES
+from . import block_kernels, kernels, rule
+from .formats import Format, get_format
+from .intrinsics import TASK_BYTES, compiled, run_in_parallel
+from .lanes import LIKE
 
 Sizes = tuple[int, ...]
-# Scalars whose types tell a compiled loop what an address holds.
-LIKE = {
-    torch.float32: np.float32(0),
-    torch.float16: np.int16(0),
-    torch.bfloat16: np.uint16(0),
-    torch.uint8: np.uint8(0),
-}
+_LOOP_TYPES = set(LIKE)
 if not get_host_cpu_features().get("f16c", True):
-    del LIKE[torch.float16]  # LLVM would call a conversion routine that Numba does not link
+    _LOOP_TYPES.remove(torch.float16)  # LLVM would call a conversion routine that Numba does not link
 _HAS_TRITON = find_spec("triton") is not None  # torch brings it on Linux
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MIN_PARALLEL_SIZE = 1 << 15
@@ -40,21 +39,18 @@ _FIRST_PROCESS = os.getpid()
 _TaskMemory = ctypes.c_int64 * (TASK_BYTES // 8)
 _pool = threading.local()
 _held_by_address: list[np.ndarray] = []
-_flags_of = cache(kernels.grid_flags)
+_flags_of = cache(rule.grid_flags)
 
 
 def _is_plain(x: Tensor) -> bool:
     """Tracers and tensor subclasses cannot see into a kernel, so they get torch's operators."""
     return type(x) in _PLAIN_TYPES and not (
-        torch.compiler.is_compiling()
-        or torch._C._is_tracing()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._len_torch_dispatch_stack()
+        is_compiling() or _is_tracing() or _are_functorch_transforms_active() or _len_torch_dispatch_stack()
     )
 
 
 def runs_in_numba(x: Tensor) -> bool:
-    return _is_plain(x) and x.is_cpu and x.dtype in LIKE
+    return _is_plain(x) and x.is_cpu and x.dtype in _LOOP_TYPES
 
 
 def runs_in_triton(x: Tensor) -> bool:
@@ -75,12 +71,11 @@ def thread_count(size: int) -> int:
 
 def _run(loop: Callable[..., int], size: int, stop: int, *arguments: Any) -> int:
     """Run a loop from 0 to `stop`, on as many threads as `size` elements deserve."""
-    loop = kernels.compiled(loop)
     if size < _MIN_PARALLEL_SIZE or (threads := thread_count(size)) == 1:
         return loop(0, stop, *arguments)
     scratch = _TaskMemory()
     memory = ctypes.addressof(scratch)
-    return kernels.run_in_parallel(loop(memory, stop, *arguments), memory, threads, stop)
+    return run_in_parallel(loop(memory, stop, *arguments), memory, threads, stop)
 
 
 def memory_order(x: Tensor) -> list[int]:
@@ -100,7 +95,7 @@ def dense(x: Tensor) -> Tensor:
 def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
     size = x.numel() * dtype.itemsize
     if size < _MIN_HUGE_PAGE_BYTES:
-        return torch.empty_like(x) if dtype == x.dtype else torch.empty_like(x, dtype=dtype)
+        return empty_like(x) if dtype == x.dtype else empty_like(x, dtype=dtype)
     # NumPy asks the kernel for huge pages; torch does not.
     memory = np.empty(size + 64, np.uint8)
     aligned = memory[-memory.ctypes.data % 64 :][:size]
@@ -141,12 +136,19 @@ def _lay_out(x: Tensor, scale: Tensor, least_run: int = 0) -> tuple[Tensor, int]
     return scale.as_strided(shape, strides).contiguous(), run
 
 
-@cache
-def _cpu_grid(format: Format, saturate: bool = True) -> tuple[int, kernels.Flags]:
-    """The address of the format's constants, and its flags."""
-    constants = kernels.grid_constants(format, np.float32, saturate=saturate)
+def _address_of(constants: np.ndarray) -> int:
     _held_by_address.append(constants)
-    return constants.ctypes.data, kernels.grid_flags(format)
+    return constants.ctypes.data
+
+
+@cache
+def _cpu_grid(format: Format, saturate: bool = True) -> int:
+    return _address_of(rule.grid_constants(format, np.float32, saturate=saturate))
+
+
+@cache
+def _cpu_coding(format: Format) -> int:
+    return _address_of(kernels.coding_constants(format))
 
 
 def convert_on_cpu(
@@ -154,33 +156,51 @@ def convert_on_cpu(
     dtype: torch.dtype,
     format: Format,
     scale: float | Tensor,
-    codes: kernels.Coding | int | None = None,
+    table: Tensor | None = None,
     saturate: bool = True,
-) -> tuple[Tensor, int]:
-    """The converted tensor, and whether `codes` lacked some element's code or value."""
+) -> tuple[Tensor, bool]:
+    """The converted tensor, and whether some element had no code or value. With no `table`, only finite ones have."""
     x = dense(x)
     result, size = _allocate(x, dtype), x.numel()
-    work = (
-        size,
-        size,
-        x.data_ptr(),
-        LIKE[x.dtype],
-        result.data_ptr(),
-        LIKE[dtype],
-        *_cpu_grid(format, saturate),
-        codes,
-    )
+    kind = x.dtype, dtype, _flags_of(format), table is not None or None
+    codes = table.data_ptr() if table is not None else 0 if dtype == x.dtype else _cpu_coding(format)
+    work = size, size, x.data_ptr(), result.data_ptr(), _cpu_grid(format, saturate), codes
     if type(scale) is float or not isinstance(scale, Tensor) or scale.numel() == 1:
-        return result, _run(kernels.convert, *work, float(scale))
+        return result, _run(compiled(kernels.convert, *kind), *work, float(scale)) > kernels.INFINITY_BITS
     if size == 0:
         return result, False
     scales, run = _lay_out(x, scale, _MIN_VECTOR_RUN)
-    return result, _run(kernels.convert_channels, *work, scales.data_ptr(), scales.numel(), run)
+    loop = compiled(kernels.convert_channels, *kind)
+    return result, _run(loop, *work, scales.data_ptr(), scales.numel(), run) > kernels.INFINITY_BITS
 
 
-def finite_peak_on_cpu(x: Tensor) -> np.float32:
-    x = dense(x)
-    return np.int32(_run(kernels.finite_peak, x.numel(), x.numel(), x.data_ptr(), LIKE[x.dtype])).view(np.float32)
+@lru_cache(maxsize=1024)
+def _rounding_loop(format: str | Format, dtype: torch.dtype) -> tuple[Callable[..., int], int] | None:
+    """The machine code itself, without Numba's look at the arguments' types, and the format's constants."""
+    format = get_format(format)
+    if format.block or not dtype.is_floating_point:
+        return None
+    loop = compiled(kernels.convert, dtype, dtype, _flags_of(format), None)
+    return loop.compile((int64, int64, Tuple((int64, int64, int64, int64, float64)))), _cpu_grid(format)
+
+
+def round_if_small(x: Any, format: Any, scale: Any) -> Tensor | None:
+    """A short cut past checks and layers that take longer than rounding a few thousand elements. It refuses nothing."""
+    if (
+        runs_in_numba(x)
+        and type(scale) is float
+        and 1e-38 < scale < 1e38
+        and (size := x.numel()) < _MIN_PARALLEL_SIZE
+        and x.layout is strided
+        and not (x.requires_grad or x.is_nested or x.is_neg())
+        and x.is_contiguous()
+        and isinstance(format, (str, Format))
+        and (found := _rounding_loop(format, x.dtype))
+    ):
+        result = empty_like(x)
+        found[0](0, size, (x.data_ptr(), result.data_ptr(), found[1], 0, scale))
+        return result
+    return None
 
 
 def _extent(x: Tensor, axis: int) -> tuple[int, int]:
@@ -189,19 +209,22 @@ def _extent(x: Tensor, axis: int) -> tuple[int, int]:
     return length, x.stride(axis) if length > 1 else 1
 
 
-def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: float) -> Tensor:
-    """Find each block's scale and round it, in one pass that keeps x's memory layout."""
+def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: float | None) -> Tensor:
+    """The result keeps x's memory layout."""
     x = dense(x)
     result, size = _allocate(x, x.dtype), x.numel()
     length, stride = _extent(x, axis)
     scale_format = format.block_scale_format
-    scaling = (_cpu_grid(scale_format)[0], np.float32(tensor_scale)) if scale_format else (None, None)
-    work = (x.data_ptr(), result.data_ptr(), LIKE[x.dtype], *_cpu_grid(format), *scaling)
+    kind = x.dtype, _flags_of(format), scale_format is not None or None, (True,) * format.block
+    loop = compiled(block_kernels.adjacent if stride == 1 else block_kernels.strided, *kind)
     count = size // (length * stride) * -(-length // format.block)
-    if stride == 1:
-        _run(kernels.round_adjacent_blocks, size, count, *work, (True,) * format.block, length)
-    else:
-        _run(kernels.round_strided_blocks, size, count, *work, format.block, length, stride)
+    grids, extent = (_cpu_grid(format), _cpu_grid(scale_format or format)), (length, stride)[: 1 + (stride > 1)]
+    kept = 0
+    if scale_format and tensor_scale is None:
+        ranks = torch.empty(count * stride, dtype=torch.int32, device="cpu")
+        largest = _run(loop, size, count, x.data_ptr(), 0, kept := ranks.data_ptr(), *grids, 1.0, *extent)
+        tensor_scale = rule.tensor_scale_for(block_kernels.magnitude_of(largest), np.float32(format.target))
+    _run(loop, size, count, x.data_ptr(), result.data_ptr(), kept, *grids, float(tensor_scale or 1), *extent)
     return result
 
 
@@ -218,7 +241,7 @@ def lasting_tensor(array: np.ndarray, device: torch.device) -> Tensor:
 @cache
 def _constants_on(format: Format, dtype: torch.dtype, device: torch.device, saturate: bool) -> Tensor:
     precision = np.float64 if dtype == torch.float64 else np.float32
-    return lasting_tensor(kernels.grid_constants(format, precision, saturate=saturate), device)
+    return lasting_tensor(rule.grid_constants(format, precision, saturate=saturate), device)
 
 
 @torch.compiler.assume_constant_result
@@ -228,13 +251,13 @@ def constants_for(format: Format, x: Tensor, saturate: bool = True) -> Tensor:
 
 
 @torch.compiler.assume_constant_result
-def _flags_for(format: Format) -> kernels.Flags:
+def _flags_for(format: Format) -> rule.Flags:
     """Cached, since finding them reads every code, and out of a tracer's sight, since it would ignore the cache."""
     return _flags_of(format)
 
 
-def grid_for(format: Format, x: Tensor, saturate: bool = True) -> kernels.Grid:
-    return kernels.unpack_grid(constants_for(format, x, saturate), _flags_for(format))
+def grid_for(format: Format, x: Tensor, saturate: bool = True) -> rule.Grid:
+    return rule.unpack_grid(constants_for(format, x, saturate), _flags_for(format))
 
 
 def scale_for(scale: float | Tensor, x: Tensor) -> Tensor:
@@ -245,6 +268,12 @@ def scale_for(scale: float | Tensor, x: Tensor) -> Tensor:
     return torch.full((), scale, dtype=dtype, device=x.device)
 
 
+@cache
+def _cuda() -> Any:
+    """Triton is slow to import, and so is an import statement beside a launch."""
+    return import_module(".cuda", __package__)
+
+
 def convert_on_gpu(
     x: Tensor,
     dtype: torch.dtype,
@@ -252,36 +281,31 @@ def convert_on_gpu(
     scale: float | Tensor,
     table: Tensor | None = None,
     saturate: bool = True,
-) -> tuple[Tensor, int]:
+) -> tuple[Tensor, bool]:
     """As `convert_on_cpu`. Only with a `table` does it wait for the GPU."""
-    from . import cuda
-
-    x = dense(x)
-    result, constants = torch.empty_like(x, dtype=dtype), _constants_on(format, torch.float32, x.device, saturate)
-    failed = None if table is None else x.new_zeros(1, dtype=torch.int32)
+    x, cuda = dense(x), _cuda()
+    result, constants = empty_like(x, dtype=dtype), _constants_on(format, torch.float32, x.device, saturate)
+    # The kernel writes to the host's memory, which spares a launch to clear the flag and a copy to read it.
+    failed = None if table is None else torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=x.is_cuda)
     number, scales, run = (1.0, *_lay_out(x, scale)) if isinstance(scale, Tensor) else (scale, None, 1)
     scaling = float(number), scales, 1 if scales is None else scales.numel(), run
     cuda.run(cuda.convert, x, result, x.numel(), *scaling, constants, table, failed, _flags_of(format))
-    return result, 0 if failed is None else int(failed)
-
-
-def finite_peak_on_gpu(x: Tensor) -> Tensor:
-    from . import cuda
-
-    peak = x.new_zeros((), dtype=torch.int32)
-    cuda.run(cuda.finite_peak, dense(x), peak, x.numel(), tile=8 * cuda.TILE)
-    return peak.view(torch.float32)
+    if failed is not None and x.is_cuda:
+        torch.cuda.current_stream(x.device).synchronize()
+    return result, failed is not None and bool(failed)
 
 
 def round_blocks_on_gpu(x: Tensor, format: Format, axis: int, tensor_scale: float | Tensor | None) -> Tensor:
-    from . import cuda
-
-    x = dense(x)
-    result, (length, stride) = torch.empty_like(x), _extent(x, axis)
+    x, cuda = dense(x), _cuda()
+    result, (length, stride) = empty_like(x), _extent(x, axis)
     grids = [own and _constants_on(own, torch.float32, x.device, True) for own in (format, format.block_scale_format)]
     size = x.numel() // length * -(-length // format.block) * format.block
     scaling = (1.0, tensor_scale) if isinstance(tensor_scale, Tensor) else (float(tensor_scale or 1), None)
-    work = (length, stride, *grids, *scaling, _flags_of(format), format.block)
+    peak = None
+    if format.block_scale_format and tensor_scale is None:
+        peak, scaling = x.new_zeros((), dtype=torch.int32), (format.target, None)
+        cuda.run(cuda.finite_peak, x, peak, x.numel(), tile=8 * cuda.TILE)
+    work = (length, stride, *grids, *scaling, peak, _flags_of(format), format.block)
     # Side by side, blocks are read a row at a time, and a row should fill a memory transaction.
     cuda.run(cuda.round_blocks, x, result, size, *work, tile=cuda.TILE if stride == 1 else 64 * format.block)
     return result
@@ -294,14 +318,14 @@ def round_nearest(x: Tensor, format: Format, scale: float | Tensor) -> Tensor:
     if runs_in_triton(x):
         return convert_on_gpu(x, x.dtype, format, scale)[0]
     scale = scale_for(scale, x)
-    return (kernels.round_to_grid(x.to(scale.dtype) / scale, grid_for(format, x)) * scale).to(x.dtype)
+    return (rule.round_to_grid(x.to(scale.dtype) / scale, grid_for(format, x)) * scale).to(x.dtype)
 
 
 def round_stochastically(x: Tensor, format: Format, scale: float | Tensor, generator: torch.Generator) -> Tensor:
     """Round up with a probability equal to the distance from the value below, in steps."""
     grid, scale = grid_for(format, x), scale_for(scale, x)
-    scaled = kernels.clip(x.to(scale.dtype) / scale, grid)
-    step = kernels.step_at(scaled, grid, grid.one)
+    scaled = rule.clip(x.to(scale.dtype) / scale, grid)
+    step = rule.step_at(scaled, grid, grid.one)
     steps = scaled.abs() / step
     noise = torch.rand(x.shape, generator=generator, dtype=scale.dtype, device=generator.device).to(x.device)
     rounded = (steps.floor() + (noise < steps.frac())) * step

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch import Tensor
 
-from . import kernels, launch
+from . import launch, rule
 from .formats import get_format
 from .plan import Quantization
 from .scales import Operand, rounding_error
@@ -27,7 +27,7 @@ def _steps(operand: Operand, how: Quantization) -> Tensor:
     """The paper's resolution r at each value of the histogram."""
     scale, values = _static_scale(operand, how), operand.distribution.values
     grid = launch.grid_for(get_format(how.format), values)
-    return kernels.step_at((values / scale).clamp(grid.low, grid.high), grid, grid.one).double() * scale
+    return rule.step_at((values / scale).clamp(grid.low, grid.high), grid, grid.one).double() * scale
 
 
 def _relative(operand: Operand, mean_square: Tensor) -> float:

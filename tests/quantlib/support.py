@@ -8,6 +8,8 @@ from torch import nn
 
 import quantlib as ql
 
+# One format for each branch of the rule.
+KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
 FP8 = ("e5m2", "e4m3", "e3m4", "e2m5")
 
 
@@ -87,3 +89,15 @@ def relative_error(output, reference):
 
 def formats_of(plan, index=0):
     return plan.sites[index].input.format, plan.sites[index].weight.format
+
+
+def noise(*shape):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(0)) ** 3
+
+
+def assert_same(actual, expected):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
+    actual, expected = (x.cpu().double().numpy() for x in (actual, expected))
+    is_nan = expected != expected
+    assert (actual != actual).tobytes() == is_nan.tobytes()
+    assert actual[~is_nan].tobytes() == expected[~is_nan].tobytes()

@@ -4,7 +4,7 @@ import itertools
 import os
 import subprocess
 import sys
-from unittest import mock
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,13 +13,13 @@ import torch
 import quantlib as ql
 from quantlib import codecs, launch
 
+from .support import KINDS, assert_same, noise
+
 triton = pytest.importorskip("triton", reason="Triton is not installed.")
 cuda = pytest.importorskip("quantlib.cuda")
 
 HAS_GPU = torch.cuda.is_available()
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="There is no CUDA device.")
-# One format for each branch of the rule.
-KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
 BLOCKS = ["mxfp8", "mxint8", "nvfp4"]
 
 
@@ -46,10 +46,6 @@ def in_triton(monkeypatch):
     return call
 
 
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0)) ** 3
-
-
 def every_half(dtype):
     return torch.arange(1 << 16).to(torch.uint16).view(dtype if dtype.itemsize == 2 else torch.bfloat16).to(dtype)
 
@@ -57,13 +53,6 @@ def every_half(dtype):
 def layouts(dtype):
     image = noise(2, 37, 3, 5).to(dtype)
     return image, image.contiguous(memory_format=torch.channels_last), image[..., ::2]
-
-
-def assert_same(actual, expected):
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    is_nan = expected.isnan()
-    assert actual.isnan().equal(is_nan)
-    assert actual.cpu()[~is_nan].view(torch.uint8).equal(expected[~is_nan].view(torch.uint8))
 
 
 @with_dtypes(KINDS)
@@ -89,12 +78,23 @@ def test_block_formats_give_the_cpus_bits(name, dtype, in_triton):
 
 def test_overflow_and_nan_get_their_codes_or_an_error(in_triton):
     x = torch.tensor([1.0, 1e9, -1e9, float("nan")])
-    for name in ("e4m3fn", "hif8"):
-        assert_same(in_triton(ql.encode, x, name, saturate=False), ql.encode(x, name, saturate=False))
+    for name, own in itertools.product(("e4m3fn", "hif8"), (x, -x, -x.half())):
+        assert_same(in_triton(ql.encode, own, name, saturate=False), ql.encode(own, name, saturate=False))
     with pytest.raises(ValueError, match="no code for NaN"):
         in_triton(ql.encode, torch.cat([noise(5000), x]), "int8")
     with pytest.raises(ValueError, match="does not use the code 0x7f"):
         in_triton(ql.decode, torch.tensor([1, 0x7F], dtype=torch.uint8), "e4m3")
+
+
+@needs_gpu
+def test_a_repeated_launch_follows_its_new_scale_alignment_and_stream():
+    x = noise(4100)
+    on_gpu, stream = x.cuda(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    for start, scale, name in itertools.product((0, 1, 4, 0), (0.1, 0.3), ("e4m3", "e3m4", "int8", "nvfp4")):
+        part = slice(start, start + 4096)
+        with torch.cuda.stream(stream if start else None):
+            assert_same(ql.fake_quantize(on_gpu[part], name, scale), ql.fake_quantize(x[part], name, scale))
 
 
 @needs_gpu
@@ -121,32 +121,9 @@ def test_rounding_never_waits_for_the_host(name):
     assert_same(y.cpu(), codecs.simulate(x.cpu(), format, scale))
 
 
-def print_gpu_assembly():
-    """Through the real launcher, which treats None and 1 as constants, with a driver that only names a GPU."""
-    from triton.backends.compiler import GPUTarget
-
-    def compile_only(kernel, *arguments, tile=cuda.TILE):
-        print(kernel.warmup(*arguments, tile, grid=(1,), **cuda.OPTIONS).asm["ptx"])
-
-    triton.runtime.driver.set_active(mock.Mock(get_current_target=lambda: GPUTarget("cuda", 80, 32)))
-    cuda.run, launch.runs_in_numba, launch.runs_in_triton = compile_only, lambda x: False, lambda x: True
-    x = noise(4, 64)
-    ql.fake_quantize(x.bfloat16(), "hif8", 0.5)
-    ql.decode(ql.encode(x, "e3m0_nosub", torch.ones(4, 1)), "e3m0_nosub")
-    ql.fake_quantize(x, "mxfp8")
-    ql.fake_quantize(x, "nvfp4", axis=0)
-    for name in ("int8", "nvfp4"):
-        ql.fake_quantize(x[0, 0], name)
-
-
 def test_the_kernels_compile_for_a_gpu_with_exact_arithmetic():
     """The interpreter accepts Python that the compiler does not, and hides approximate instructions."""
-    assembly = subprocess.check_output(
-        [sys.executable, __file__], text=True, env=os.environ | {"TRITON_INTERPRET": "0"}
-    )
+    script = Path(__file__).with_name("print_gpu_assembly.py")
+    assembly = subprocess.check_output([sys.executable, script], text=True, env=os.environ | {"TRITON_INTERPRET": "0"})
     assert sum("div.rn.f32" in kernel for kernel in assembly.split(".entry")) == 6
     assert [word for word in (".ftz", ".approx", "div.full", "fma.rn") if word in assembly] == []
-
-
-if __name__ == "__main__":
-    print_gpu_assembly()

@@ -1,6 +1,7 @@
 """The compiled kernels against the same rule run by torch's operators, over layouts and threads."""
 
 import math
+import os
 import subprocess
 import sys
 from unittest import mock
@@ -14,9 +15,9 @@ from torch.utils.data import DataLoader
 import quantlib as ql
 from quantlib import codecs, launch
 
+from .support import assert_same, noise
+
 FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
-# One format for each branch of the rule.
-KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
 
 
@@ -28,21 +29,9 @@ def two_threads():
     torch.set_num_threads(before)
 
 
-def noise(*shape):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(0)) ** 3
-
-
 def by_operators(function, *args, **options):
     with mock.patch.object(launch, "runs_in_numba", lambda x: False):
         return function(*args, **options)
-
-
-def assert_same(actual, expected):
-    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
-    actual, expected = (x.cpu().double().numpy() for x in (actual, expected))
-    is_nan = expected != expected
-    assert (actual != actual).tobytes() == is_nan.tobytes()
-    assert actual[~is_nan].tobytes() == expected[~is_nan].tobytes()
 
 
 def assert_paths_agree(x, name, scale):
@@ -76,6 +65,26 @@ def test_blocks_along_any_axis_of_any_layout(x, name, dtype, data):
     assert_same(ql.fake_quantize(x, name, axis=axis), by_operators(ql.fake_quantize, x, name, axis=axis))
 
 
+@pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)
+@pytest.mark.parametrize("name", ["e4m3fn", "hif8"])
+def test_runs_just_around_each_vector_width(name, dtype):
+    for length in (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 65, 255, 256, 257, 513):
+        x = noise(3, length).to(dtype)
+        for scale in (0.3, noise(3, 1).abs() + 0.01, noise(3, length).abs() + 0.01):
+            assert_paths_agree(x, name, scale)
+
+
+@pytest.mark.parametrize("position", [0, 7, 8, 30, 31, 32, 255, 256, 299])
+def test_one_bad_element_is_found_in_any_lane(position):
+    where = torch.tensor(position)
+    for name, saturate, bad in (("int8", True, math.nan), ("e4m3", True, -math.nan), ("e4m3", False, 1e9)):
+        with pytest.raises(ValueError, match="has no code"):
+            ql.encode(torch.ones(300).index_fill(0, where, bad), name, saturate=saturate)
+    for name, bad in (("int8", 0x80), ("int4", 0x10), ("e4m3", 0xF8), ("e2m1fn", 0x10), ("e4m3_nosub", 0x81)):
+        with pytest.raises(ValueError, match=f"does not use the code {bad:#04x}"):
+            ql.decode(torch.zeros(300, dtype=torch.uint8).index_fill(0, where, bad), name)
+
+
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
 def test_threads_split_the_work_anywhere(layout, two_threads):
     x = noise(3, 41, 47, 45).contiguous(memory_format=layout)
@@ -107,11 +116,12 @@ def test_lazily_negated_views():
 
 
 def test_a_new_process_compiles_nothing():
-    work = "import torch, quantlib as ql; ql.fake_quantize(torch.ones(3), 'e4m3'); ql.encode(torch.ones(3), 'int8')"
+    work = "import torch, quantlib as ql; x = torch.ones(3, 2); ql.encode(x, 'int8'); ql.fake_quantize(x, 'mxfp8')"
+    work += "; ql.fake_quantize(x, 'e4m3'); ql.fake_quantize(x.T, 'e5m2')"
     exec(work)
-    report = "from quantlib import kernels; print(*map(len, kernels.compiled(kernels.convert).stats[1:]))"
-    hits, misses = subprocess.check_output([sys.executable, "-c", f"{work}; {report}"], text=True).split()
-    assert (hits, misses) == ("2", "0")
+    logging = os.environ | {"NUMBA_DEBUG_CACHE": "1"}
+    output = subprocess.check_output([sys.executable, "-c", work], text=True, env=logging)
+    assert (output.count("data loaded"), output.count("data saved")) == (3, 0)
 
 
 def quantize_batch(batch):

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 
 import quantlib as ql
-from quantlib import codecs, formats, kernels, launch, rewrite
+from quantlib import codecs, formats, launch, rewrite, rule
 from quantlib_tasks.layers import describe_layers
 from quantlib_tasks.reports import claims, publish, regress
 
@@ -71,8 +71,8 @@ def flush_subnormals(monkeypatch):
 
 def truncate(monkeypatch):
     def toward_zero(x, format, scale, *_):
-        scaled = kernels.clip(x / scale, grid := launch.grid_for(format, x))
-        step = kernels.step_at(scaled, grid, grid.one)
+        scaled = rule.clip(x / scale, grid := launch.grid_for(format, x))
+        step = rule.step_at(scaled, grid, grid.one)
         return (scaled / step).trunc() * step * scale
 
     monkeypatch.setattr(codecs, "simulate", toward_zero)
