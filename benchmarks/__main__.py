@@ -27,7 +27,7 @@ def _span(values: pd.Series) -> str:
 def _casts(device: str) -> pd.DataFrame:
     """A line per kind of work, with the range over its layouts or formats."""
     table = casts.run(device)
-    table.to_csv(ROOT / "outputs" / "casts.csv", index=False)
+    table.to_csv(ROOT / "outputs" / f"casts-{device}.csv", index=False)
     is_plain, is_mac = table.work.str.startswith("fake_quantize"), table.work == "mac.matmul"
     kinds = table.work.str.partition(",")[0]
     table["work"] = kinds.where(~(is_plain | (kinds == "blocks")), kinds + " " + table.format)

@@ -79,18 +79,18 @@ def encode(x: Tensor, format: str | Format, scale: float | Tensor = 1.0, *, satu
     """
     format = _element_format(format)
     _check_floats(x)
-    return codes_of(x.detach(), format, checked_scale(scale, x), saturate)
+    return codes_of(x, format, checked_scale(scale, x), saturate)
 
 
 def codes_of(x: Tensor, format: Format, scale: float | Tensor, saturate: bool = True) -> Tensor:
-    table = _code_table(format, saturate, x.device)
     if launch.runs_in_numba(x):
         codes, failed = _encode_on_cpu(x, format, scale, saturate)
     elif launch.runs_in_triton(x):
+        table = _code_table(format, saturate, x.device)
         codes, failed = launch.convert_on_gpu(x, torch.uint8, format, scale, table, saturate)
     else:
-        scale = launch.scale_for(scale, x)
-        rounded = rule.round_to_grid(x.to(scale.dtype) / scale, launch.grid_for(format, x, saturate))
+        scale, table = launch.scale_for(scale, x), _code_table(format, saturate, x.device)
+        rounded = rule.round_to_grid(x.detach().to(scale.dtype) / scale, launch.grid_for(format, x, saturate))
         entries = table[(rounded.float().view(torch.int32) >> 16) & 0xFFFF]
         codes, failed = entries.to(torch.uint8), bool((entries == rule.NO_CODE).any())
     if failed:
@@ -131,17 +131,19 @@ def _encode_on_cpu(x: Tensor, format: Format, scale: float | Tensor, saturate: b
         codes, failed = launch.convert_on_cpu(x, torch.uint8, format, scale)
         if not failed:
             return codes, False
-    tables = _byte_tables(format, saturate)
-    codes, *gaps = (launch.convert_on_cpu(x, torch.uint8, format, scale, table, saturate)[0] for table in tables)
-    return codes, any(own.numel() and own.max() for own in gaps)
+    table, gaps = _byte_tables(format, saturate)
+    codes = launch.convert_on_cpu(x, torch.uint8, format, scale, table, saturate)[0]
+    if gaps is None or not x.numel():
+        return codes, False
+    return codes, bool(launch.convert_on_cpu(x, torch.uint8, format, scale, gaps, saturate)[0].max())
 
 
 @cache
-def _byte_tables(format: Format, saturate: bool) -> list[Tensor]:
-    """`_code_table` in bytes, which the CPU looks up much faster: its codes, then its gaps if it has any."""
+def _byte_tables(format: Format, saturate: bool) -> tuple[Tensor, Tensor | None]:
+    """`_code_table` in bytes, which the CPU looks up much faster: its codes, and its gaps if it has any."""
     table = _code_table(format, saturate, cpu := torch.device("cpu")).numpy()
-    parts = [table, table == rule.NO_CODE] if rule.NO_CODE in table else [table]
-    return [launch.lasting_tensor(part.astype(np.uint8), cpu) for part in parts]
+    codes, gaps = (launch.lasting_tensor(part.astype(np.uint8), cpu) for part in (table, table == rule.NO_CODE))
+    return codes, gaps if rule.NO_CODE in table else None
 
 
 @cache
