@@ -4,7 +4,6 @@ import gc
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -16,8 +15,10 @@ import quantlib as ql
 from quantlib.recipes import Recipe
 
 from .experiment import Experiment, head_of, source_digest, versions
+from .imports import import_quickly
 from .intervals import difference
 from .layers import describe_layers
+from .packing import with_packed_weights
 from .store import Store
 from .task import Scores, Task
 
@@ -43,7 +44,7 @@ def build_task(experiment: Experiment) -> Task:
     # TF32 would round the FP32 reference to 10 mantissa bits.
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     module, name = _TASK_CLASSES[kind].split(".")
-    return getattr(import_module(f".{module}", __package__), name)(
+    return getattr(import_quickly(f"{__package__}.{module}"), name)(
         cfg, experiment.checkpoint, experiment.splits, device
     )
 
@@ -94,8 +95,9 @@ def _distinct_plans(task: Task, recipes: list[Recipe]) -> list[tuple[ql.Plan, li
         sharers = next((own for other, own in found if replace(plan, recipe=other.recipe) == other), [])
         if not sharers:
             found.append((plan, sharers))
-        details = {"select_seconds": seconds, "mac_share": plan.mac_share, "skipped": plan.skipped}
-        sharers.append((recipe, details | {"layers": describe_layers(calibration, plan)}))
+        layers = sharers[0][1]["layers"] if sharers else describe_layers(calibration, plan)
+        details = {"select_seconds": seconds, "mac_share": plan.mac_share, "skipped": plan.skipped, "layers": layers}
+        sharers.append((recipe, details))
     return found
 
 
@@ -170,7 +172,7 @@ def evaluate(experiment: Experiment, recipes: list[Recipe], store: Store) -> Non
     at_once = max(int(cfg.eval.memory_gb * 2**30 / model_bytes), 1)
     for start in range(0, max(len(planned), 1), at_once):
         group = planned[start : start + at_once]
-        outcomes = outcomes_of(task, [ql.apply(task.model, plan) for plan, _ in group])
+        outcomes = outcomes_of(task, [with_packed_weights(ql.apply(task.model, plan)) for plan, _ in group])
         reference = task.score(outcomes[0], counts)
         for recipe in recipes if start == 0 else []:
             if not recipe.candidates:

@@ -21,6 +21,7 @@ from . import checkpoints, data
 from .checkpoints import Checkpoint
 from .data.splits import Splits, stamp
 from .errors import missing_extra
+from .imports import import_quickly
 from .settings import plain
 from .store import Result, Store, slug
 
@@ -82,9 +83,9 @@ class Experiment:
         """From the store, after computing those that it lacks. FP32 is always stored too."""
         wanted = {self.name(recipe): recipe for recipe in (get_recipe("fp32"), *recipes)}
         if compute and (missing := [recipe for name, recipe in wanted.items() if not store.path(name).exists()]):
-            from .evaluation import evaluate
-
-            evaluate(self, missing, store)
+            if self.cfg.model.library in ("timm", "transformers"):
+                import_quickly(self.cfg.model.library)
+            import_quickly(f"{__package__}.evaluation").evaluate(self, missing, store)
         return [store.get(self.name(recipe)) for recipe in recipes]
 
 

@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch import nn
+
+import quantlib as ql
+from quantlib_tasks.packing import with_packed_weights
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.shared = nn.Conv2d(3, 192, 1), nn.Conv2d(192, 192, 3, padding=1)
+        self.plain = nn.Conv2d(192, 192, 3, stride=2, padding=3, dilation=2)
+        self.grouped = nn.Conv2d(192, 384, 3, padding=1, groups=2, bias=False)
+        self.reflected = nn.Conv2d(384, 96, 3, padding=1, padding_mode="reflect")
+
+    def forward(self, x):
+        x = self.shared(self.first(x)) + self.shared.weight.mean()
+        return self.reflected(self.grouped(self.plain(x)))
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="This torch has no oneDNN.")
+@torch.no_grad()
+def test_packed_weights_give_the_same_bits_at_any_size():
+    batches = [torch.randn(shape) for shape in ((4, 3, 9, 9), (2, 3, 17, 12))]
+    model = Net()
+    usual, packed = ql.quantize(model, batches, "e4m3"), with_packed_weights(ql.quantize(model, batches, "e4m3"))
+    for x in batches:
+        assert packed(x).equal(usual(x))
+    in_use = [name for name, own in packed.named_children() if getattr(own._conv_forward, "packed", None) is not None]
+    assert in_use == ["plain", "grouped"]
