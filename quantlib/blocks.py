@@ -7,6 +7,8 @@ from torch.nn import functional
 from . import launch, rule
 from .formats import Format
 
+_KERNEL_BLOCKS = (8, 16, 32, 64, 128)  # the kernels find a peak by halving, in registers
+
 
 def split(x: Tensor, format: Format, axis: int) -> Tensor:
     """Reshape to (..., blocks, block) with `axis` last. Zeros fill a short final block."""
@@ -36,9 +38,10 @@ def block_scales(blocks: Tensor, format: Format, tensor_scale: float | Tensor | 
 def round_blocks(
     x: Tensor, format: Format, tensor_scale: float | Tensor | None, axis: int, generator: torch.Generator | None
 ) -> Tensor:
-    if generator is None and launch.runs_in_numba(x):
+    has_kernel = generator is None and format.block in _KERNEL_BLOCKS
+    if has_kernel and launch.runs_in_numba(x):
         return launch.round_blocks_on_cpu(x, format, axis, None if tensor_scale is None else float(tensor_scale))
-    if generator is None and launch.runs_in_triton(x):
+    if has_kernel and launch.runs_in_triton(x):
         return launch.round_blocks_on_gpu(x, format, axis, tensor_scale)
     blocks = split(x, format, axis)
     scales = block_scales(blocks, format, tensor_scale)

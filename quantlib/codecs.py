@@ -15,6 +15,7 @@ from .formats import Format, get_format
 _FLOAT_TYPES = (torch.float32, torch.float16, torch.bfloat16, torch.float64)
 _FLOAT32_RANGE = (2.0**-149, float(np.finfo(np.float32).max))
 _FLOAT64_RANGE = (math.ulp(0), float(np.finfo(np.float64).max))
+_TOP_HALVES = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
 
 
 def fake_quantize(
@@ -140,8 +141,10 @@ def _encode_on_cpu(x: Tensor, format: Format, scale: float | Tensor, saturate: b
 
 @cache
 def _byte_tables(format: Format, saturate: bool) -> tuple[Tensor, Tensor | None]:
-    """`_code_table` in bytes, which the CPU looks up much faster: its codes, and its gaps if it has any."""
-    table = _code_table(format, saturate, cpu := torch.device("cpu")).numpy()
+    """The code of each float whose low 16 bits are 0, and where there is none. The CPU looks bytes up much faster."""
+    cpu, floats = torch.device("cpu"), torch.from_numpy(_TOP_HALVES)
+    rounded = launch.convert_on_cpu(floats, torch.float32, format, 1.0, None, saturate)[0]
+    table = _code_table(format, saturate, cpu).numpy()[rounded.numpy().view(np.uint32) >> 16]
     codes, gaps = (launch.lasting_tensor(part.astype(np.uint8), cpu) for part in (table, table == rule.NO_CODE))
     return codes, gaps if rule.NO_CODE in table else None
 
@@ -159,8 +162,7 @@ def _value_table(format: Format, device: torch.device) -> Tensor:
 @cache
 def _code_table(format: Format, saturate: bool, device: torch.device) -> Tensor:
     """The code of each rounded value, indexed by its top 16 bits, which hold all of a value this narrow."""
-    values = (np.arange(1 << 16, dtype=np.uint32) << 16).view(np.float32)
-    table = np.full(1 << 16, rule.NO_CODE, np.int32)
+    values, table = _TOP_HALVES, np.full(1 << 16, rule.NO_CODE, np.int32)
     used = [(code, value) for code, value in enumerate(format.code_values) if value is not None]
     overflows = ~np.isnan(values) & (np.abs(np.nan_to_num(values)) > format.max) & (not saturate)
     nan_codes = [code for code, value in used if math.isnan(value)]
@@ -173,10 +175,6 @@ def _code_table(format: Format, saturate: bool, device: torch.device) -> Tensor:
             table[overflows & (np.signbit(values) == (value < 0))] = code
         elif not math.isnan(value):
             table[np.float32(value).view(np.uint32) >> 16] = code
-    grid = rule.unpack_grid(
-        torch.from_numpy(rule.grid_constants(format, np.float32, saturate=saturate)), rule.grid_flags(format)
-    )
-    table = table[rule.round_to_grid(torch.from_numpy(values), grid).numpy().view(np.uint32) >> 16]
     return launch.lasting_tensor(table, device)
 
 

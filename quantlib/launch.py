@@ -1,7 +1,6 @@
 """Run the rounding rule over a tensor: a Numba loop on the CPU, a Triton kernel on CUDA, plain torch elsewhere."""
 
 import ctypes
-import math
 import os
 import threading
 from collections.abc import Callable
@@ -24,16 +23,14 @@ from . import block_kernels, kernels, rule
 from .formats import Format, get_format
 from .intrinsics import TASK_BYTES, compiled, run_in_parallel
 from .lanes import LIKE
+from .layout import allocate, dense, extent_of, lay_out
 
-Sizes = tuple[int, ...]
 _LOOP_TYPES = set(LIKE)
 if not get_host_cpu_features().get("f16c", True):
     _LOOP_TYPES.remove(torch.float16)  # LLVM would call a conversion routine that Numba does not link
 _HAS_TRITON = find_spec("triton") is not None  # torch brings it on Linux
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _MIN_PARALLEL_SIZE = 1 << 15
-# From this size malloc maps fresh pages for every tensor, and faulting them in costs more than the arithmetic.
-_MIN_HUGE_PAGE_BYTES = 1 << 25
 _MIN_VECTOR_RUN = 1024  # keeps the vector loop full
 _FIRST_PROCESS = os.getpid()
 _TaskMemory = ctypes.c_int64 * (TASK_BYTES // 8)
@@ -78,64 +75,6 @@ def _run(loop: Callable[..., int], size: int, stop: int, *arguments: Any) -> int
     return run_in_parallel(loop(memory, stop, *arguments), memory, threads, stop)
 
 
-def memory_order(x: Tensor) -> list[int]:
-    """The axes from the slowest in memory to the fastest."""
-    return sorted(range(x.ndim), key=x.stride, reverse=True)
-
-
-def dense(x: Tensor) -> Tensor:
-    """x itself if it fills one stretch of memory in some axis order, otherwise a copy that does."""
-    if x.is_neg():
-        x = x.resolve_neg()
-    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
-        return x
-    return x if x.permute(memory_order(x)).is_contiguous() else x.contiguous()
-
-
-def _allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
-    size = x.numel() * dtype.itemsize
-    if size < _MIN_HUGE_PAGE_BYTES:
-        return empty_like(x) if dtype == x.dtype else empty_like(x, dtype=dtype)
-    # NumPy asks the kernel for huge pages; torch does not.
-    memory = np.empty(size + 64, np.uint8)
-    aligned = memory[-memory.ctypes.data % 64 :][:size]
-    return torch.empty(0, dtype=dtype, device="cpu").set_(
-        torch.from_numpy(aligned).untyped_storage(), 0, x.shape, x.stride()
-    )
-
-
-@lru_cache(maxsize=1024)
-def _scale_view(
-    shape: Sizes, strides: Sizes, own_shape: Sizes, own_strides: Sizes, least_run: int
-) -> tuple[Sizes, Sizes, int]:
-    """`_lay_out` in numbers, which a model's layers ask for again and again."""
-    steps = [0] * (len(shape) - len(own_shape)) + [
-        step * (size > 1) for size, step in zip(own_shape, own_strides, strict=True)
-    ]
-    varying = [stride for stride, step in zip(strides, steps, strict=True) if step]
-    run, slowest = min(varying), max(varying)
-    spanned = sorted(
-        (axis for axis in zip(strides, shape, steps, strict=True) if run <= axis[0] <= slowest), reverse=True
-    )
-    _, sizes, kept = zip(*spanned, strict=True)
-    period = run * math.prod(sizes)
-    if run < least_run and period * 16 <= math.prod(shape):
-        return (-(-least_run // period), *sizes, run), (0, *kept, 0), 1
-    return sizes, kept, run
-
-
-def _lay_out(x: Tensor, scale: Tensor, least_run: int = 0) -> tuple[Tensor, int]:
-    """Scales in the order in which they repeat through x's memory, and how many consecutive elements share each.
-
-    In place of a shorter run than `least_run` comes a scale per element, for a stretch that is small beside x.
-    """
-    scale = dense(scale_for(scale, x))
-    if scale.numel() == 1:
-        return scale, x.numel()
-    shape, strides, run = _scale_view(x.shape, x.stride(), scale.shape, scale.stride(), least_run)
-    return scale.as_strided(shape, strides).contiguous(), run
-
-
 def _address_of(constants: np.ndarray) -> int:
     _held_by_address.append(constants)
     return constants.ctypes.data
@@ -161,7 +100,7 @@ def convert_on_cpu(
 ) -> tuple[Tensor, bool]:
     """The converted tensor, and whether some element had no code or value. With no `table`, only finite ones have."""
     x = dense(x)
-    result, size = _allocate(x, dtype), x.numel()
+    result, size = allocate(x, dtype), x.numel()
     kind = x.dtype, dtype, _flags_of(format), table is not None or None
     codes = table.data_ptr() if table is not None else 0 if dtype == x.dtype else _cpu_coding(format)
     work = size, size, x.data_ptr(), result.data_ptr(), _cpu_grid(format, saturate), codes
@@ -169,7 +108,7 @@ def convert_on_cpu(
         return result, _run(compiled(kernels.convert, *kind), *work, float(scale)) > kernels.INFINITY_BITS
     if size == 0:
         return result, False
-    scales, run = _lay_out(x, scale, _MIN_VECTOR_RUN)
+    scales, run = lay_out(x, scale_for(scale, x), _MIN_VECTOR_RUN)
     loop = compiled(kernels.convert_channels, *kind)
     return result, _run(loop, *work, scales.data_ptr(), scales.numel(), run) > kernels.INFINITY_BITS
 
@@ -203,17 +142,11 @@ def round_if_small(x: Any, format: Any, scale: Any) -> Tensor | None:
     return None
 
 
-def _extent(x: Tensor, axis: int) -> tuple[int, int]:
-    """An axis's length and stride."""
-    length = x.shape[axis] if x.ndim else 1
-    return length, x.stride(axis) if length > 1 else 1
-
-
 def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: float | None) -> Tensor:
     """The result keeps x's memory layout."""
     x = dense(x)
-    result, size = _allocate(x, x.dtype), x.numel()
-    length, stride = _extent(x, axis)
+    result, size = allocate(x, x.dtype), x.numel()
+    length, stride = extent_of(x, axis)
     scale_format = format.block_scale_format
     kind = x.dtype, _flags_of(format), scale_format is not None or None, (True,) * format.block
     loop = compiled(block_kernels.adjacent if stride == 1 else block_kernels.strided, *kind)
@@ -287,7 +220,7 @@ def convert_on_gpu(
     result, constants = empty_like(x, dtype=dtype), _constants_on(format, torch.float32, x.device, saturate)
     # The kernel writes to the host's memory, which spares a launch to clear the flag and a copy to read it.
     failed = None if table is None else torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=x.is_cuda)
-    number, scales, run = (1.0, *_lay_out(x, scale)) if isinstance(scale, Tensor) else (scale, None, 1)
+    number, scales, run = (1.0, *lay_out(x, scale_for(scale, x))) if isinstance(scale, Tensor) else (scale, None, 1)
     scaling = float(number), scales, 1 if scales is None else scales.numel(), run
     cuda.run(cuda.convert, x, result, x.numel(), *scaling, constants, table, failed, _flags_of(format))
     if failed is not None and x.is_cuda:
@@ -297,7 +230,7 @@ def convert_on_gpu(
 
 def round_blocks_on_gpu(x: Tensor, format: Format, axis: int, tensor_scale: float | Tensor | None) -> Tensor:
     x, cuda = dense(x), _cuda()
-    result, (length, stride) = empty_like(x), _extent(x, axis)
+    result, (length, stride) = empty_like(x), extent_of(x, axis)
     grids = [own and _constants_on(own, torch.float32, x.device, True) for own in (format, format.block_scale_format)]
     size = x.numel() // length * -(-length // format.block) * format.block
     scaling = (1.0, tensor_scale) if isinstance(tensor_scale, Tensor) else (float(tensor_scale or 1), None)

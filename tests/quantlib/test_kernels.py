@@ -4,6 +4,7 @@ import math
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -63,6 +64,13 @@ def test_any_layout_with_any_broadcast_scale(x, name, data):
 def test_blocks_along_any_axis_of_any_layout(x, name, dtype, data):
     x, axis = x.to(dtype), data.draw(st.integers(-max(x.ndim, 1), max(x.ndim, 1) - 1))
     assert_same(ql.fake_quantize(x, name, axis=axis), by_operators(ql.fake_quantize, x, name, axis=axis))
+
+
+@pytest.mark.parametrize("block", [8, 24, 128])
+def test_other_block_sizes(block):
+    format = replace(ql.get_format("mxfp8"), name="mine", block=block)
+    for x in (noise(9, 384), noise(9, 200)):
+        assert_same(ql.fake_quantize(x, format), by_operators(ql.fake_quantize, x, format))
 
 
 @pytest.mark.parametrize("dtype", FLOAT_TYPES, ids=str)

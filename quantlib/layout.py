@@ -1,0 +1,76 @@
+"""Tensors and their scales as the flat memory that a kernel walks."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Sizes = tuple[int, ...]
+# From this size malloc maps fresh pages for every tensor, and faulting them in costs more than the arithmetic.
+_MIN_HUGE_PAGE_BYTES = 1 << 25
+
+
+def _memory_order(x: Tensor) -> list[int]:
+    """The axes from the slowest in memory to the fastest."""
+    return sorted(range(x.ndim), key=x.stride, reverse=True)
+
+
+def dense(x: Tensor) -> Tensor:
+    """x itself if it fills one stretch of memory in some axis order, otherwise a copy that does."""
+    if x.is_neg():
+        x = x.resolve_neg()
+    if x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last):
+        return x
+    return x if x.permute(_memory_order(x)).is_contiguous() else x.contiguous()
+
+
+def allocate(x: Tensor, dtype: torch.dtype) -> Tensor:
+    size = x.numel() * dtype.itemsize
+    if size < _MIN_HUGE_PAGE_BYTES:
+        return torch.empty_like(x) if dtype == x.dtype else torch.empty_like(x, dtype=dtype)
+    # NumPy asks the kernel for huge pages; torch does not.
+    memory = np.empty(size + 64, np.uint8)
+    aligned = memory[-memory.ctypes.data % 64 :][:size]
+    return torch.empty(0, dtype=dtype, device="cpu").set_(
+        torch.from_numpy(aligned).untyped_storage(), 0, x.shape, x.stride()
+    )
+
+
+@lru_cache(maxsize=1024)
+def _scale_view(
+    shape: Sizes, strides: Sizes, own_shape: Sizes, own_strides: Sizes, least_run: int
+) -> tuple[Sizes, Sizes, int]:
+    """`lay_out` in numbers, which a model's layers ask for again and again."""
+    steps = [0] * (len(shape) - len(own_shape)) + [
+        step * (size > 1) for size, step in zip(own_shape, own_strides, strict=True)
+    ]
+    varying = [stride for stride, step in zip(strides, steps, strict=True) if step]
+    run, slowest = min(varying), max(varying)
+    spanned = sorted(
+        (axis for axis in zip(strides, shape, steps, strict=True) if run <= axis[0] <= slowest), reverse=True
+    )
+    _, sizes, kept = zip(*spanned, strict=True)
+    period = run * math.prod(sizes)
+    if run < least_run and period * 16 <= math.prod(shape):
+        return (-(-least_run // period), *sizes, run), (0, *kept, 0), 1
+    return sizes, kept, run
+
+
+def lay_out(x: Tensor, scale: Tensor, least_run: int = 0) -> tuple[Tensor, int]:
+    """Scales in the order in which they repeat through x's memory, and how many consecutive elements share each.
+
+    In place of a shorter run than `least_run` comes a scale per element, for a stretch that is small beside x.
+    """
+    scale = dense(scale)
+    if scale.numel() == 1:
+        return scale, x.numel()
+    shape, strides, run = _scale_view(x.shape, x.stride(), scale.shape, scale.stride(), least_run)
+    return scale.as_strided(shape, strides).contiguous(), run
+
+
+def extent_of(x: Tensor, axis: int) -> tuple[int, int]:
+    """An axis's length and stride."""
+    length = x.shape[axis] if x.ndim else 1
+    return length, x.stride(axis) if length > 1 else 1
