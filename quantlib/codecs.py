@@ -1,7 +1,7 @@
 """Convert between floats and a format's values or codes."""
 
 import math
-from functools import cache
+from functools import cache, lru_cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -210,6 +210,12 @@ def _check_dense(x: Tensor) -> None:
         raise ValueError("Sparse and nested tensors are not supported; convert to a dense tensor.")
 
 
+@lru_cache(maxsize=1024)
+def _check_broadcast(own: torch.Size, full: torch.Size) -> None:
+    if len(own) > len(full) or any(size not in (1, whole) for size, whole in zip(own[::-1], full[::-1], strict=False)):
+        raise ValueError(f"A scale of shape {tuple(own)} does not broadcast to shape {tuple(full)}.")
+
+
 def checked_scale(scale: Any, x: Tensor) -> float | Tensor:
     smallest, largest = _FLOAT64_RANGE if x.dtype is torch.float64 else _FLOAT32_RANGE
     if type(scale) is float and smallest <= scale <= largest:
@@ -217,12 +223,9 @@ def checked_scale(scale: Any, x: Tensor) -> float | Tensor:
     if not isinstance(scale, (Tensor, Real)) or (isinstance(scale, Tensor) and scale.is_complex()):
         raise ValueError(f"A scale must be a real number or a tensor of them, not {type(scale).__name__}.")
     if isinstance(scale, Tensor) and scale.numel() != 1:
-        if scale.ndim > x.ndim or any(
-            own not in (1, full) for own, full in zip(scale.shape[::-1], x.shape[::-1], strict=False)
-        ):
-            raise ValueError(f"A scale of shape {tuple(scale.shape)} does not broadcast to shape {tuple(x.shape)}.")
+        _check_broadcast(scale.shape, x.shape)
         scale = launch.scale_for(scale.detach() if scale.requires_grad else scale, x)
-        low, high = map(float, scale.aminmax()) if scale.numel() else (1.0, 1.0)
+        low, high = map(Tensor.item, scale.aminmax()) if scale.numel() else (1.0, 1.0)
     else:
         scale = low = high = float(scale.detach() if isinstance(scale, Tensor) else scale)
     if not (smallest <= low and high <= largest):

@@ -3,6 +3,8 @@
 Each returns a mark, which exceeds INFINITY_BITS if some element had no code or value.
 """
 
+from functools import reduce
+from operator import or_
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -134,15 +136,23 @@ def _look_up_run(
     source: Elements, target: Elements, scales: Elements | Lanes, constants: Elements, flags: Flags, table: Elements
 ) -> Lanes | None:
     """By a table of each code's float32 bits, or of the byte for each rounded value's top 16 bits."""
-    scale, grid = scales.load(), unpack_grid(constants, flags)
+    width = min(source.width, WIDTHS[0])  # of a part that fits the registers
+    grid = unpack_grid(constants.split(width)[0], flags)
+    sources, targets, factors = (own.split(width) for own in (source, target, scales))
     if source.dtype == torch.uint8:
-        target.store((entries := table.take(source, torch.int32)).view(torch.float32) * scale)
+        entries = []
+        for part, result, scale in zip(sources, targets, factors, strict=True):
+            entries.append(table.take(part, torch.int32))
+            result.store(entries[-1].view(torch.float32) * scale.load())
         # A value of 8 bits or fewer is a bfloat16, so the low half of its entry is free to hold NO_CODE.
-        return entries << 23
-    x = source.floats() / scale
-    # Where ties go away from zero, the top bits settle the rounding too, and the table holds it.
-    indices = bits_of(x if grid.is_tapered and grid.ties_away else round_to_grid(x, grid)) >> 16
-    target.store(table.take(source.spilled(indices), torch.uint8))
+        return reduce(or_, entries) << 23
+    indices = []
+    for part, scale in zip(sources, factors, strict=True):
+        x = part.floats() / scale.load()
+        # Where ties go away from zero, the top bits settle the rounding too, and the table holds it.
+        indices.append(part.spilled(bits_of(x if grid.is_tapered and grid.ties_away else round_to_grid(x, grid)) >> 16))
+    for result, own in zip(targets, indices, strict=True):
+        result.store(table.take(own, torch.uint8))
     return None
 
 

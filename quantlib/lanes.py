@@ -62,6 +62,9 @@ class Lanes:
         """So that a number can stand for memory that holds it everywhere."""
         return self
 
+    def split(self, width: int) -> list["Lanes"]:
+        return [self.pick(range(lane, lane + width)) for lane in range(0, self.width, width)]
+
     def like(self, other: Any) -> "Lanes":
         return other if isinstance(other, Lanes) else Lanes(self.builder, self.value.type(other))
 
@@ -126,6 +129,10 @@ class Elements:
     def spread(self, factor: int) -> "Elements":
         """Where each lane stands for `factor` neighbours."""
         return replace(self, at=self.builder.mul(self.at, self.at.type(factor)), width=self.width * factor)
+
+    def split(self, width: int) -> list["Elements"]:
+        starts = (self.builder.add(self.at, self.at.type(lane)) for lane in range(0, self.width, width))
+        return [replace(self, at=at, width=width) for at in starts]
 
     def _element(self, index: Any) -> Any:
         return self.builder.gep(self.origin, [index])

@@ -53,7 +53,8 @@ def _scale_view(
     )
     _, sizes, kept = zip(*spanned, strict=True)
     period = run * math.prod(sizes)
-    if run < least_run and period * 16 <= math.prod(shape):
+    fills_vectors = run == 1 and (period >= 256 or (period >= 64 and period % 32 == 0))
+    if run < least_run and not fills_vectors and period * 16 <= math.prod(shape):
         return (-(-least_run // period), *sizes, run), (0, *kept, 0), 1
     return sizes, kept, run
 
@@ -67,7 +68,7 @@ def lay_out(x: Tensor, scale: Tensor, least_run: int = 0) -> tuple[Tensor, int]:
     if scale.numel() == 1:
         return scale, x.numel()
     shape, strides, run = _scale_view(x.shape, x.stride(), scale.shape, scale.stride(), least_run)
-    return scale.as_strided(shape, strides).contiguous(), run
+    return scale if strides == (1,) else scale.as_strided(shape, strides).contiguous(), run
 
 
 def extent_of(x: Tensor, axis: int) -> tuple[int, int]:
