@@ -30,7 +30,7 @@ _FORWARD = {
     "mobilenetv2": (1.0, [], 8),
     "espnet": (1.0, [], 3),
     "distilbert": (1.05, [], 8),
-    "gpt2": (1.05, ["lm.window=256"], 4),
+    "gpt2": (1.05, ["lm.window=256"], 12),
     "detr": (1.05, [], 1),
 }
 
@@ -51,7 +51,7 @@ def _seconds(call: Callable[[], Any]) -> tuple[float, Any]:
 
 def forward(device: str) -> Iterator[Row]:
     for model, (limit, settings, rounds) in _FORWARD.items():
-        is_quick, on_gpu = rounds > 4, device == "cuda"
+        is_quick, on_gpu = model in ("resnet18", "mobilenetv2", "distilbert"), device == "cuda"
         task = task_for(
             model, "eval.limit=1", *([] if on_gpu else ["calibration.samples=16", *settings]), device=device
         )
