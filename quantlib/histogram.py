@@ -12,11 +12,13 @@ from . import launch
 BINS = 1 << 16  # sign, exponent and 7 mantissa bits, so a bin is at most 0.8% wide
 _MAGNITUDE = 0x7FFFFFFF
 _TABLES = 4  # used in turn, or each of a ReLU's zeros would wait for the count before it
+_TABLE_WIDTH = BINS + 272  # so that one bin's counts fall in different sets of the cache
+_TILE = 1 << 14  # values that stay in the cache from finding their peaks to counting them
 _TABLE_CAPACITY = 1 << 31
 
 
 @njit(cache=True)
-def _count(rows: Any, counts: Any, peaks: Any) -> None:
+def _count_tile(rows: Any, counts: Any, peaks: Any) -> None:
     values, width = rows.ravel(), np.uint64(len(peaks))
     # Unsigned indices spare each access a test for a negative one.
     for row in range(len(rows)):
@@ -29,6 +31,13 @@ def _count(rows: Any, counts: Any, peaks: Any) -> None:
             counts[table, values[np.uint64(turn * _TABLES + table)] >> np.uint32(16)] += 1
     for value in values[len(values) // _TABLES * _TABLES :]:
         counts[0, value >> np.uint32(16)] += 1
+
+
+@njit(cache=True)
+def _count(rows: Any, counts: Any, peaks: Any) -> None:
+    height = _TILE // len(peaks) + 1
+    for start in range(0, len(rows), height):
+        _count_tile(rows[start : start + height], counts, peaks)
 
 
 @njit(cache=True, parallel=True)
@@ -56,7 +65,7 @@ class Histogram:
             self._empty_tables()
         self._in_tables += bits.size
         if threads not in self._tables:
-            self._tables[threads] = np.zeros((threads, _TABLES, BINS), np.uint32)
+            self._tables[threads] = np.zeros((threads, _TABLES, _TABLE_WIDTH), np.uint32)
         counts, peaks = self._tables[threads], np.zeros((threads, rows.shape[1]), np.uint32)
         if threads == 1:
             _count(bits, counts[0], peaks[0])
@@ -72,7 +81,7 @@ class Histogram:
     def _empty_tables(self) -> None:
         self._totals = self._totals.cpu()
         for table in self._tables.values():
-            self._totals = self._totals + torch.from_numpy(table.sum((0, 1), np.int64))
+            self._totals = self._totals + torch.from_numpy(table.sum((0, 1), np.int64)[:BINS])
         self._tables, self._in_tables = {}, 0
 
     def occupied(self) -> tuple[np.ndarray, np.ndarray]:

@@ -138,7 +138,8 @@ def _look_up_run(
     """By a table of each code's float32 bits, or of the byte for each rounded value's top 16 bits."""
     width = min(source.width, WIDTHS[0])  # of a part that fits the registers
     grid = unpack_grid(constants.split(width)[0], flags)
-    sources, targets, factors = (own.split(width) for own in (source, target, scales))
+    sources, targets = source.split(width), target.split(width)
+    factors: list[Any] = scales.split(width)
     if source.dtype == torch.uint8:
         entries = []
         for part, result, scale in zip(sources, targets, factors, strict=True):

@@ -100,7 +100,8 @@ class RowSampler:
             # A few tokens with huge activations can carry most of a layer's error.
             self._base_energy = self._base_energy or float(energies.mean())
             weights = 1 + energies.cpu().numpy() / (self._base_energy or 1)
-        priorities = weights / (1 - self._random.random(count))
+        draws = self._random.random(count)
+        priorities = np.divide(weights, np.subtract(1, draws, out=draws), out=draws)
         self._seen += count
         offered = np.flatnonzero(priorities > self._threshold)
         held = self._held

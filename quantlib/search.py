@@ -14,7 +14,7 @@ from .rounding import round_input, round_matrix
 
 Pair = tuple[Quantization, Quantization]
 _WEIGHT_ELEMENTS = 1 << 22  # so that a vocabulary-sized layer needs no more memory than others
-_ROW_ELEMENTS = 1 << 17
+_ROW_ELEMENTS = 1 << 19
 _SMALL_JOB_MACS = 1 << 24
 _SHORTLIST, _SHORTLIST_MARGIN = 4, 1.03
 
