@@ -74,19 +74,18 @@ def forward(device: str) -> Iterator[Row]:
 
 
 def search() -> Iterator[Row]:
-    for model, limit in (("resnet18", 2), ("mobilenetv2", 2), ("distilbert", 3)):
+    for model, limit, rounds in (("resnet18", 2, 1), ("mobilenetv2", 2, 3), ("distilbert", 3, 1)):
         task = task_for(model, "eval.limit=1")
         batches = full_length_batches(task, 256) if model == "distilbert" else calibration_batches(task)
-        ql.quantize(task.model, batches[:1], "mixed_fp8_r", rows=8)  # loads the compiled loops
-        one_pass, _ = _seconds(partial(runner(task, batches), task.model))
-        calibrating, calibration = _seconds(partial(ql.calibrate, task.model, batches))
-        recipes = ("all_mixed", "mixed_fp8", "mixed_fp8_r")
-        selecting = {recipe: _seconds(partial(ql.select, calibration, recipe))[0] for recipe in (*recipes, "auto")}
-        passes, speedup = (
-            (calibrating + selecting["all_mixed"]) / one_pass,
-            selecting["mixed_fp8"] / selecting["mixed_fp8_r"],
-        )
-        auto = (calibrating + selecting["auto"]) / one_pass
+        calibration = ql.calibrate(task.model, batches)
+        calls = {
+            "pass": partial(runner(task, batches), task.model),
+            "calibrate": partial(ql.calibrate, task.model, batches),
+        }
+        recipes = ("all_mixed", "mixed_fp8", "mixed_fp8_r", "auto")
+        seconds = interleaved(calls | {recipe: partial(ql.select, calibration, recipe) for recipe in recipes}, rounds)
+        passes, auto = ((seconds["calibrate"] + seconds[recipe]) / seconds["pass"] for recipe in ("all_mixed", "auto"))
+        speedup = seconds["mixed_fp8"] / seconds["mixed_fp8_r"]
         yield {
             "model": model,
             "all_mixed, passes": passes,

@@ -56,9 +56,7 @@ class Observer:
         if cut:
             self._partial_peaks = _larger(halves[0], self._partial_peaks)
         if rows.shape[1] <= _IMAGE_CHANNELS:
-            least, greatest = (
-                torch.stack([torch.stack(column.aminmax()) for column in rows.T.contiguous()]).float().cpu().T
-            )
+            least, greatest = torch.stack([torch.stack(column.aminmax()) for column in rows.T]).float().cpu().T
             self._extremes = _larger(torch.stack([-least, greatest]), self._extremes)
         peaks = _larger(halves[0], halves[-1])
         self._channel_peaks, peak = _larger(peaks, self._channel_peaks), float(peaks.max())

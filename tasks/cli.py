@@ -18,14 +18,14 @@ from .errors import first_line
 from .settings import checked_arguments
 from .sweeps import spread_table
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 def tune_allocator() -> None:
-    """Reuse freed memory, and take huge pages for the rest: faulting in each fresh activation can double a pass."""
+    """Reuse freed memory, and take huge pages for new memory: faulting in each fresh activation can double a pass."""
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
-        mallopt(_M_MMAP_THRESHOLD, 32 << 20)  # the most that glibc accepts
+        mallopt(_M_MMAP_MAX, 0)
         mallopt(_M_TRIM_THRESHOLD, 1 << 30)
 
 
