@@ -28,8 +28,8 @@ Row = dict[str, Any]
 _FORWARD = {
     "resnet18": (1.0, [], 8),
     "mobilenetv2": (1.0, [], 8),
-    "espnet": (1.0, [], 3),
-    "distilbert": (1.05, [], 8),
+    "espnet": (1.0, [], 15),
+    "distilbert": (1.05, [], 24),
     "gpt2": (1.05, ["lm.window=256"], 12),
     "detr": (1.05, [], 1),
 }
