@@ -2,7 +2,6 @@
 
 # mypy: disable-error-code="assignment, call-arg"
 from collections.abc import Callable
-from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
@@ -164,28 +163,7 @@ def round_blocks(
     tl.store(target + at, result.to(target.dtype.element_ty), is_inside)
 
 
-@lru_cache(maxsize=4096)
-def _launcher_slot(*key: Any) -> list[Any]:
-    return []
-
-
 def run(kernel: Any, x: Tensor, result: Tensor, size: int, *arguments: Any, tile: int = TILE) -> None:
-    """Launch on x's device. Triton takes longer to find a compiled kernel than to launch it, so this remembers."""
-    if (device := x.get_device()) >= 0 and device != torch.cuda.current_device():
-        with torch.cuda.device(device):
-            run(kernel, x, result, size, *arguments, tile=tile)
-        return
-    arguments, plain = (x, result, size, *arguments, tile), []
-    traits: list[Any] = []
-    # Triton specialises on a tensor's type and alignment, and on anything else but a float.
-    for own in arguments:
-        if isinstance(own, Tensor):
-            plain.append(address := own.data_ptr())
-            traits.append((own.dtype, address % 16))
-        else:
-            plain.append(own)
-            traits.append(float if type(own) is float else own)
-    if slot := _launcher_slot(kernel.fn, device, *traits):
-        slot[0](*plain)
-    elif compiled := kernel[grid := (-(-size // tile), 1, 1)](*arguments, **OPTIONS):  # the interpreter returns None
-        slot.append(compiled[grid])
+    """Triton launches on the current device, which need not be x's."""
+    with torch.cuda.device(x.get_device()):
+        kernel[(-(-size // tile),)](x, result, size, *arguments, tile, **OPTIONS)

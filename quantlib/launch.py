@@ -218,13 +218,10 @@ def convert_on_gpu(
     """As `convert_on_cpu`. Only with a `table` does it wait for the GPU."""
     x, cuda = dense(x), _cuda()
     result, constants = empty_like(x, dtype=dtype), _constants_on(format, torch.float32, x.device, saturate)
-    # The kernel writes to the host's memory, which spares a launch to clear the flag and a copy to read it.
-    failed = None if table is None else torch.zeros(1, dtype=torch.int32, device="cpu", pin_memory=x.is_cuda)
+    failed = None if table is None else x.new_zeros(1, dtype=torch.int32)
     number, scales, run = (1.0, *lay_out(x, scale_for(scale, x))) if isinstance(scale, Tensor) else (scale, None, 1)
     scaling = float(number), scales, 1 if scales is None else scales.numel(), run
     cuda.run(cuda.convert, x, result, x.numel(), *scaling, constants, table, failed, _flags_of(format))
-    if failed is not None and x.is_cuda:
-        torch.cuda.current_stream(x.device).synchronize()
     return result, failed is not None and bool(failed)
 
 
