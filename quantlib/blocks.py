@@ -40,7 +40,7 @@ def round_blocks(
 ) -> Tensor:
     has_kernel = generator is None and format.block in _KERNEL_BLOCKS
     if has_kernel and launch.runs_in_numba(x):
-        return launch.round_blocks_on_cpu(x, format, axis, None if tensor_scale is None else float(tensor_scale))
+        return launch.round_blocks_on_cpu(x, format, axis, tensor_scale)
     if has_kernel and launch.runs_in_triton(x):
         return launch.round_blocks_on_gpu(x, format, axis, tensor_scale)
     blocks = split(x, format, axis)

@@ -142,7 +142,7 @@ def round_if_small(x: Any, format: Any, scale: Any) -> Tensor | None:
     return None
 
 
-def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: float | None) -> Tensor:
+def round_blocks_on_cpu(x: Tensor, format: Format, axis: int, tensor_scale: float | Tensor | None) -> Tensor:
     """The result keeps x's memory layout."""
     x = dense(x)
     result, size = allocate(x, x.dtype), x.numel()
