@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from .batches import Feed, ForwardFunction, MaskFunction, call_model, limited, size_of
 from .folding import find_folds
 from .modules import eager, fingerprint, light_copy
-from .observers import Distribution, Observer, Rows, RowSampler
+from .observers import Distribution, Observer
 from .operations import STANDARD_KINDS, standard_kind, to_matrix
 from .plan import Place
 from .recipes import checked_scope
+from .sampling import Rows, RowSampler
 from .watching import Sighting, Watcher, layer_name
 
 
@@ -71,14 +72,12 @@ class _Recorder:
             if x is not None and not math.isfinite(observers[place].add(x, self.batch, self.is_one_sample)):
                 cause = "NaN" if x.isnan().any() else "Inf"
                 raise ValueError(f"The input of layer {layer!r} holds {cause} in calibration batch {self.batch}.")
-        if sighting.fetch and self.rows:
+        if sighting.patches and self.rows:
             if place not in self.samplers:
                 self.samplers[place] = RowSampler(self.rows, (self.seed, len(self.samplers)))
             is_tokens = place.kind == "linear"
             norms = torch.linalg.vector_norm(sighting.pixels.float(), dim=1).nan_to_num() if is_tokens else None
-            self.samplers[place].add(
-                sighting.row_count, sighting.fetch, None if norms is None else norms.double().square()
-            )
+            self.samplers[place].add(sighting.patches, None if norms is None else norms.double().square())
 
 
 @torch.inference_mode(False)

@@ -9,10 +9,11 @@ from torch import Tensor
 from . import refinements, search
 from .calibration import Observation
 from .formats import get_format
-from .observers import Distribution, Rows
+from .observers import Distribution
 from .plan import Quantization, Site
 from .recipes import Recipe
 from .rounding import smoothed
+from .sampling import Rows
 from .scales import Operand, candidates
 from .selectors import SELECTORS, tensor_error
 

@@ -28,25 +28,28 @@ def _count_tile(rows: Any, counts: Any, peaks: Any) -> None:
             peaks[channel] = max(peaks[channel], magnitude)
     for turn in range(len(values) // _TABLES):
         for table in range(_TABLES):
-            counts[table, values[np.uint64(turn * _TABLES + table)] >> np.uint32(16)] += 1
+            value = values[np.uint64(turn * _TABLES + table)]
+            counts[np.uint64(table * _TABLE_WIDTH) + np.uint64(value >> np.uint32(16))] += 1
     for value in values[len(values) // _TABLES * _TABLES :]:
-        counts[0, value >> np.uint32(16)] += 1
+        counts[value >> np.uint32(16)] += 1
 
 
 @njit(cache=True)
-def _count(rows: Any, counts: Any, peaks: Any) -> None:
-    height = _TILE // len(peaks) + 1
-    for start in range(0, len(rows), height):
-        _count_tile(rows[start : start + height], counts, peaks)
+def _count(rows: Any, cut: int, counts: Any) -> Any:
+    peaks, height = np.zeros((2, rows.shape[1]), np.uint32), _TILE // rows.shape[1] + 1
+    for side, own in enumerate((rows[:cut], rows[cut:])):
+        for start in range(0, len(own), height):
+            _count_tile(own[start : start + height], counts, peaks[side])
+    return peaks
 
 
 @njit(cache=True, parallel=True)
-def _count_in_parallel(rows: Any, counts: Any, peaks: Any) -> None:
-    share = len(rows) // len(peaks) + 1
-    for part in prange(len(peaks)):
-        start, own = np.int64(part) * share, np.zeros_like(peaks[part])
-        _count(rows[start : start + share], counts[part], own)
-        peaks[part] = own
+def _count_in_parallel(rows: Any, cut: int, counts: Any) -> Any:
+    share, peaks = len(rows) // len(counts) + 1, np.empty((len(counts), 2, rows.shape[1]), np.uint32)
+    for part in prange(len(counts)):
+        start = np.int64(part) * share
+        peaks[part] = _count(rows[start : start + share], max(cut - start, 0), counts[part])
+    return peaks
 
 
 class Histogram:
@@ -55,33 +58,31 @@ class Histogram:
         self._in_tables = 0
         self._totals = torch.zeros((), dtype=torch.int64, device="cpu")
 
-    def add(self, rows: Tensor) -> Tensor:
-        """Count (rows, channels), and return the channels' peaks."""
+    def add(self, rows: Tensor, cut: int = 0) -> np.ndarray:
+        """Count (rows, channels), and return the channels' peaks before row `cut` and from there on."""
         rows = rows.detach().float().contiguous()
         if not rows.is_cpu:
-            return self._add_with_torch(rows)
+            return self._add_with_torch(rows, cut)
         bits, threads = rows.numpy().view(np.uint32), launch.thread_count(rows.numel())
         if self._in_tables + bits.size > _TABLE_CAPACITY:
             self._empty_tables()
         self._in_tables += bits.size
         if threads not in self._tables:
-            self._tables[threads] = np.zeros((threads, _TABLES, _TABLE_WIDTH), np.uint32)
-        counts, peaks = self._tables[threads], np.zeros((threads, rows.shape[1]), np.uint32)
-        if threads == 1:
-            _count(bits, counts[0], peaks[0])
-        else:
-            _count_in_parallel(bits, counts, peaks)
-        return torch.from_numpy(peaks.max(0).view(np.float32))
+            self._tables[threads] = np.zeros((threads, _TABLES * _TABLE_WIDTH), np.uint32)
+        counts = self._tables[threads]
+        peaks = _count(bits, cut, counts[0]) if threads == 1 else _count_in_parallel(bits, cut, counts).max(0)
+        return peaks.view(np.float32)
 
-    def _add_with_torch(self, rows: Tensor) -> Tensor:
+    def _add_with_torch(self, rows: Tensor, cut: int) -> np.ndarray:
         bins = (rows.view(torch.int32) >> 16) & (BINS - 1)
         self._totals = self._totals.to(rows.device) + torch.bincount(bins.flatten(), minlength=BINS)
-        return rows.abs().amax(0).cpu()
+        peaks = [side.amax(0) if len(side) else side.sum(0) for side in rows.abs().tensor_split([cut])]
+        return torch.stack(peaks).numpy(force=True)
 
     def _empty_tables(self) -> None:
         self._totals = self._totals.cpu()
         for table in self._tables.values():
-            self._totals = self._totals + torch.from_numpy(table.sum((0, 1), np.int64)[:BINS])
+            self._totals = self._totals + torch.from_numpy(table.reshape(-1, _TABLE_WIDTH).sum(0, np.int64)[:BINS])
         self._tables, self._in_tables = {}, 0
 
     def occupied(self) -> tuple[np.ndarray, np.ndarray]:

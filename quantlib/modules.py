@@ -3,6 +3,7 @@
 import copy
 import io
 import threading
+from collections import OrderedDict
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -60,6 +61,8 @@ def light_copy(model: nn.Module) -> nn.Module:
         for value in vars(module).values():
             if isinstance(value, (Tensor, *_UNCOPYABLE)):
                 memo.setdefault(id(value), value)
+            elif type(value) is OrderedDict and not value:  # a module's dozen tables of hooks take deepcopy longest
+                memo[id(value)] = OrderedDict()
     try:
         return copy.deepcopy(model, memo)
     except TypeError as error:

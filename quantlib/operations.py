@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch.nn import functional
 
 from .modules import own_forward
 
+_OUTSIDE = -(1 << 56)  # stays negative whatever the other axes add
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 
@@ -119,6 +121,8 @@ def multiply_rows(rows: Tensor, matrix: Tensor) -> Tensor:
     """(rows, output channels)."""
     if len(matrix) == 1:
         return rows.flatten(1) @ matrix[0].T
+    if matrix.shape[1:] == (1, rows.shape[1]):  # depthwise
+        return (rows * matrix[:, 0].T.contiguous()).sum(1)
     # As a channels-last convolution, which is many times faster than a batch of tiny matrix products.
     weight = matrix.flatten(0, 1).unflatten(1, (rows.shape[1], 1, -1)).permute(0, 3, 1, 2)
     return torch.conv2d(rows[:, :, None].permute(0, 3, 1, 2), weight, groups=len(matrix)).flatten(1)
@@ -130,38 +134,34 @@ def per_column(per_channel: Tensor, matrix: Tensor) -> Tensor:
     return grouped.repeat(1, 1, matrix.shape[2] // grouped.shape[2])
 
 
-def patches(call: Call, output: Tensor, positions: Tensor) -> Tensor:
-    """What a convolution multiplies at some positions of its output, as (positions, taps, channels)."""
-    kernel, rank = call.weight.shape[2:], call.weight.ndim - 2
-    x = call.input if call.input.ndim == rank + 2 else call.input[None]
+@lru_cache(maxsize=1024)
+def _taps_along(
+    kind: str, step: int, inputs: int, outputs: int, size: int, stride: int, padding: int | str, dilation: int
+) -> np.ndarray:
+    """What one axis, whose neighbours are `step` pixels apart, adds to each (output position, tap)'s pixel."""
+    margin = padding if not isinstance(padding, str) else (padding == "same") * dilation * (size - 1) // 2
+    at, offsets = np.arange(outputs)[:, None], np.arange(size) * dilation - margin
+    index, remainder = (at * stride + offsets, 0) if kind == "conv" else np.divmod(at - offsets, stride)
+    return np.where((index < 0) | (index >= inputs) | (remainder > 0), _OUTSIDE, index * step)
+
+
+def locate_taps(call: Call, output: Tensor, positions: np.ndarray) -> np.ndarray:
+    """The pixels that a convolution multiplies at some positions of its output. Padding is negative."""
+    rank = call.weight.ndim - 2
 
     def per_axis(name: str, default: int) -> Sequence[Any]:
         value = call.arguments.get(name, default)
         values = [value] if isinstance(value, int | str) else list(value)
         return values * (rank // len(values))
 
-    axes = zip(kernel, per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1), strict=True)
-    pixels = x.movedim(1, -1).reshape(-1, x.shape[1])
-    is_pointwise = call.kind == "conv" and {*kernel, *per_axis("stride", 1)} == {1}
-    if is_pointwise and x.shape[2:] == output.shape[-rank:]:
-        return pixels.index_select(0, positions.to(x.device))[:, None]
-    # In NumPy, whose calls on such short arrays cost a fraction of torch's.
-    pixel, left, step = np.zeros((len(positions), 1), np.int64), positions.numpy(), 1
-    is_outside = pixel > 0
-    for axis, (size, stride, padding, dilation) in reversed(list(enumerate(axes, -rank))):
-        padding = {"valid": 0, "same": dilation * (size - 1) // 2}.get(padding, padding)
-        offsets = np.arange(size) * dilation - padding
-        at, left = (left % output.shape[axis])[:, None], left // output.shape[axis]
-        index = at * stride + offsets if call.kind == "conv" else (at - offsets) // stride
-        misses = (index < 0) | (index >= x.shape[axis])
-        if call.kind == "conv_transpose":
-            misses |= (at - offsets) % stride != 0
-        pixel = (index[:, :, None] * step + pixel[:, None]).reshape(len(left), -1)
-        is_outside = (misses[:, :, None] | is_outside[:, None]).reshape(len(left), -1)
-        step *= x.shape[axis]
-    inside = np.where(is_outside, 0, pixel + left[:, None] * step).ravel()
-    chosen, zeroed = (torch.from_numpy(index).to(x.device) for index in (inside, np.flatnonzero(is_outside)))
-    return pixels.index_select(0, chosen).index_fill_(0, zeroed, 0).unflatten(0, pixel.shape)
+    sizes = (x.shape[-rank:] for x in (call.input, output, call.weight))
+    axes = list(zip(*sizes, per_axis("stride", 1), per_axis("padding", 0), per_axis("dilation", 1), strict=True))
+    pixels, step = np.zeros((len(positions), 1), np.int64), 1
+    for inputs, outputs, *geometry in reversed(axes):
+        positions, at = np.divmod(positions, outputs)
+        taps = _taps_along(call.kind, step, inputs, outputs, *geometry)[at]
+        pixels, step = (taps[:, :, None] + pixels[:, None]).reshape(len(at), -1), step * inputs
+    return pixels + positions[:, None] * step
 
 
 def attention(

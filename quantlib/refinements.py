@@ -8,11 +8,12 @@ from torch import Tensor
 from .codecs import codes_of
 from .formats import get_format
 from .launch import round_nearest
-from .observers import Distribution, Rows
+from .observers import Distribution
 from .operations import by_group, multiply_rows, per_column
 from .plan import Quantization, Site
 from .recipes import Recipe
 from .rounding import effective_matrix, matrix_scale, round_input, round_matrix, site_input
+from .sampling import Rows
 from .scales import Operand, candidates
 
 _STRENGTHS = (0.0, 0.35, 0.7, 1.0)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .observers import Rows
 from .operations import multiply_rows
 from .plan import Quantization
 from .rounding import round_input, round_matrix
+from .sampling import Rows
 
 Pair = tuple[Quantization, Quantization]
 _WEIGHT_ELEMENTS = 1 << 22  # so that a vocabulary-sized layer needs no more memory than others
@@ -68,8 +68,8 @@ def _shortlist(rows: Rows, matrix: Tensor, pairs: Sequence[Pair]) -> list[Pair]:
         for x, shares in _row_parts(rows, part):
             effects = [multiply_rows(round_input(x, how).sub_(x), part) for how in inputs]
             effects += [multiply_rows(x, noise) for noise in weight_noises]
-            weighted = torch.stack(effects).mul_(shares.sqrt()[:, None]).flatten(1)
-            gram += weighted @ weighted.T
+            by_row = torch.stack(effects, 1)
+            gram += torch.tensordot(shares.double(), (by_row @ by_row.mT).double(), 1)
     gram = gram.cpu()
     a, b = torch.tensor([(inputs.index(a), len(inputs) + weights.index(b)) for a, b in pairs]).T
     apart = gram[a, a] + gram[b, b]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,9 +13,9 @@ from .calibration import Calibration
 from .contest import Contest
 from .errors import unknown
 from .formats import Format
-from .observers import Rows
 from .plan import Place, Plan
 from .recipes import Recipe, get_recipe, matches
+from .sampling import Rows
 from .watching import NEEDS_SCOPE, Sighting, Watcher
 
 _SCOPE_OF = {"product": "attention", "activation": "extra"}
@@ -28,11 +29,12 @@ def streamed_losses(calibration: Calibration, contests: list[Contest], batches: 
     counts = dict.fromkeys(totals, 0)
 
     def score(place: Place, layer: str, sighting: Sighting) -> None:
-        if (contest := by_place.get(place)) is None or sighting.fetch is None:
+        if (contest := by_place.get(place)) is None or sighting.patches is None:
             return
         matrix = contest.matrix()
-        for chosen in torch.arange(sighting.row_count).split(max(_STREAMED_ELEMENTS // matrix[:, 0].numel(), 256)):
-            values = sighting.fetch(chosen)
+        total, height = sighting.patches.total, max(_STREAMED_ELEMENTS // matrix[:, 0].numel(), 256)
+        for chosen in np.split(np.arange(total), range(height, total, height)):
+            values = sighting.patches.take(chosen)
             everything = torch.ones(len(chosen), device=values.device)
             rows = contest.rows(Rows(values, everything / len(chosen), everything > 0))
             totals[contest.seen.layer] += len(chosen) * search.losses(

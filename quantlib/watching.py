@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -14,8 +15,9 @@ from .batches import Feed, size_of, unpadded, unpadded_heads
 from .folding import fold, is_channels_last, use_channels_last
 from .interception import Attached, Frame, Handler, entered, reads_values, tensors_in
 from .modules import close_fast_paths, light_copy
-from .operations import Call, patches
+from .operations import Call, locate_taps
 from .plan import Place
+from .sampling import Patches
 
 NEEDS_SCOPE = "it multiplies two activations, which takes scope=attention"
 _POOLS = [getattr(nn, f"{kind}Pool{rank}d") for kind in ("Max", "Avg", "AdaptiveMax", "AdaptiveAvg") for rank in "123"]
@@ -30,8 +32,7 @@ class Sighting(NamedTuple):
 
     pixels: Tensor  # the input as (positions, channels), without padding
     other: Tensor | None = None  # likewise, a product's second factor
-    row_count: int = 0  # of the rows that meet the weight matrix
-    fetch: Callable[[Tensor], Tensor] | None = None  # some of those, as (rows, taps, channels)
+    patches: Patches | None = None  # the rows that meet the weight matrix
 
 
 @dataclass
@@ -124,16 +125,13 @@ class Watcher(Handler):
             self._product(frame, place, call, output)
             return output
         if call.kind == "linear":
-            pixels = unpadded(call.input, self.mask, frame.time_first)
-            sighting = Sighting(pixels, None, len(pixels), lambda chosen: pixels[chosen.to(pixels.device), None])
+            pixels = unpadded(call.input, self.mask, frame.time_first).contiguous()
+            patches = Patches(pixels, len(pixels), lambda chosen: chosen[:, None])
             macs = len(pixels) * call.weight.numel()
         else:
-            pixels = call.input.movedim(call.channel_axis, -1).flatten(0, -2)
+            pixels = call.input.movedim(call.channel_axis, -1).flatten(0, -2).contiguous()
             count = output.numel() // output.shape[call.channel_axis]
-            sighting, macs = (
-                Sighting(pixels, None, count, lambda chosen: patches(call, output, chosen)),
-                call.macs(output),
-            )
+            patches, macs = Patches(pixels, count, partial(locate_taps, call, output)), call.macs(output)
         found = self._note(frame, place, macs)
         if found.weight is None:
             found.weight, found.groups = call.weight.detach(), call.groups
@@ -143,7 +141,7 @@ class Watcher(Handler):
         elif found.groups != call.groups or not (place.parameter or found.weight.equal(call.weight)):
             found.obstacle = "its weight changes from call to call"
         if not found.obstacle and len(pixels):
-            self.listener(place, found.layer, sighting)
+            self.listener(place, found.layer, Sighting(pixels, None, patches))
         return output
 
     def _product(self, frame: Frame, place: Place, call: Call, output: Tensor) -> None:

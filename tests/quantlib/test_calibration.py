@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import quantlib as ql
 from quantlib.histogram import Histogram
-from quantlib.observers import RowSampler
 from quantlib.operations import multiply_rows
+from quantlib.sampling import Patches, RowSampler
 
 from .support import Wrap, cnn, gpt, run
 
@@ -173,26 +173,37 @@ def test_more_elements_than_torch_quantile_takes():
     assert plan.sites[0].input.scale * 127 == pytest.approx(0.9, rel=2**-7)
 
 
+@pytest.mark.parametrize("cut", [0, 7, 2050, 4000, 4099])
 @pytest.mark.parametrize("threads", [1, 2])
-def test_the_histogram_counts_the_same_in_numba_and_in_torch(threads):
+def test_the_histogram_counts_the_same_in_numba_and_in_torch(threads, cut):
     x, fast, plain = torch.randn(4099, 17).relu() * torch.randn(17), Histogram(), Histogram()
     torch.set_num_threads(threads)
     try:
-        assert fast.add(x).equal(plain._add_with_torch(x))
+        np.testing.assert_equal(fast.add(x, cut), plain._add_with_torch(x, cut))
     finally:
         torch.set_num_threads(1)
     np.testing.assert_equal(fast.occupied(), plain.occupied())
     assert fast.occupied()[1].sum() == x.numel()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # copied by Numba, and by torch
 @given(st.integers(1, 3), st.integers(1, 3), st.integers(1, 2), st.integers(0, 2), st.integers(1, 2), st.booleans())
-def test_patches_times_the_weight_give_the_convolution(rank, kernel, stride, padding, dilation, transposed):
+def test_patches_times_the_weight_give_the_convolution(dtype, rank, kernel, stride, padding, dilation, transposed):
     kind = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
-    layer = kind(4, 6, kernel, stride, padding, dilation=dilation, groups=2, bias=False)
-    x = torch.randn(2, 4, *(5, 6, 7)[:rank])
+    layer = kind(4, 6, kernel, stride, padding, dilation=dilation, groups=2, bias=False, dtype=dtype)
+    x = torch.randn(2, 4, *(5, 6, 7)[:rank], dtype=dtype)
     seen = next(iter(ql.calibrate(layer, [x], rows=10_000).sites.values()))
     expected = layer(x).movedim(1, -1).flatten(0, -2)
-    torch.testing.assert_close(multiply_rows(seen.rows.values, seen.matrix()), expected)
+    torch.testing.assert_close(multiply_rows(seen.rows.values.float(), seen.matrix()), expected.float())
+
+
+@pytest.mark.parametrize("options", [{"padding": "same", "dilation": 3}, {"padding": "valid"}, {"padding": (2, 0)}])
+@pytest.mark.parametrize("outputs", [4, 8])
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+def test_patches_of_a_depthwise_convolution_on_one_unbatched_image(options, outputs):
+    layer, x = nn.Conv2d(4, outputs, (2, 3), groups=4, bias=False, **options), torch.randn(4, 5, 9)
+    seen = ql.calibrate(layer, [x]).sites[""]
+    torch.testing.assert_close(multiply_rows(seen.rows.values, seen.matrix()), layer(x).flatten(1).T)
 
 
 def test_the_histogram_counts_past_32_bits():
@@ -209,12 +220,22 @@ def test_the_row_sample_is_bounded_and_ignores_how_rows_are_batched(sizes, capac
     def sample(parts):
         sampler = RowSampler(capacity, (0, 0))
         for part in parts:
-            sampler.add(len(part), lambda chosen, part=part: part[chosen, None, None])
+            sampler.add(Patches(part[:, None], len(part), lambda chosen: chosen[:, None]))
         return sorted(sampler.rows().values.flatten().tolist())
 
     rows = torch.arange(float(sum(sizes)))
     assert sample(rows.split(sizes)) == sample([rows])
     assert len(set(sample([rows]))) == min(capacity, len(rows))
+
+
+def test_two_threads_sample_the_same_rows_as_one():
+    layer, batches = nn.Conv2d(16, 4, 3, padding=1), list(torch.randn(3, 2, 16, 20, 20))
+    alone = ql.calibrate(layer, batches).sites[""].rows
+    torch.set_num_threads(2)
+    try:
+        assert ql.calibrate(layer, batches).sites[""].rows.values.equal(alone.values)
+    finally:
+        torch.set_num_threads(1)
 
 
 def test_rare_large_rows_are_kept_and_weighted_without_bias():
