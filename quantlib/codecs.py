@@ -113,7 +113,7 @@ def values_of(codes: Tensor, format: Format, scale: float | Tensor) -> Tensor:
     table = _value_table(format, codes.device)
     if launch.runs_in_numba(codes):
         values, failed = launch.convert_on_cpu(codes, torch.float32, format, scale, table if format.taper else None)
-        if failed:  # perhaps only at Inf or NaN
+        if failed and not format.taper:  # perhaps only at Inf or NaN
             values, failed = launch.convert_on_cpu(codes, torch.float32, format, scale, table)
     elif launch.runs_in_triton(codes):
         values, failed = launch.convert_on_gpu(codes, torch.float32, format, scale, table)
