@@ -54,6 +54,12 @@ def standard_kind(module: nn.Module) -> str | None:
     return None
 
 
+def is_gpt2_linear(module: nn.Module) -> bool:
+    """transformers' Conv1D, which is a linear layer whose weight is stored transposed."""
+    is_its_class = (type(module).__module__, type(module).__name__) == ("transformers.pytorch_utils", "Conv1D")
+    return is_its_class and own_forward(module) is None
+
+
 class Call(NamedTuple):
     """One multiplication that a model asks for. In a product, `weight` is the right-hand factor."""
 

@@ -13,14 +13,16 @@ from .calibration import calibrate
 from .folding import fold, is_channels_last, use_channels_last
 from .formats import Format
 from .interception import Attached, Frame, Handler
+from .launch import runs_in_numba
 from .modules import Forward, close_fast_paths, eager, fingerprint, holder, light_copy, set_parameter
-from .operations import Call, from_matrix, standard_kind, to_matrix
+from .operations import Call, from_matrix, is_gpt2_linear, standard_kind, to_matrix
 from .plan import Place, Plan, Site
 from .recipes import Recipe, get_recipe
 from .rounding import along, effective_matrix, round_input, scale_from, site_input
 from .selection import select
 
 _PLAN_ATTRIBUTE = "quantlib_plan"
+_CACHED_ELEMENTS = 1 << 17
 
 
 class Quantizer:
@@ -83,6 +85,13 @@ class QuantizedInput(Forward):
         )
 
 
+class _QuantizedGpt2Input(QuantizedInput):
+    """Cheaper than a Router, which sees every call that the layer makes. This layer names its input `x`."""
+
+    def __call__(self, x: Tensor) -> Any:  # type: ignore[override]
+        return super().__call__(x)
+
+
 class Router(Handler):
     """Quantizes the sites that one module calls as functions."""
 
@@ -103,6 +112,17 @@ class Router(Handler):
         return quantizer.multiply(call) if quantizer else call.run(call.input, call.weight)
 
 
+def _contiguous(image: Tensor) -> Tensor:
+    """torch reads a channels-last tensor once per channel. A few rows at a time, those reads hit the cache."""
+    if not runs_in_numba(image) or image.requires_grad:
+        return image.contiguous()
+    result = torch.empty_like(image, memory_format=torch.contiguous_format)
+    height = max(_CACHED_ELEMENTS * image.shape[2] // image.numel(), 1)
+    for target, source in zip(result.split(height, 2), image.split(height, 2), strict=True):
+        target.copy_(source)
+    return result
+
+
 class _UsualLayout(Forward):
     """Hands back outputs that the caller can `view` as before."""
 
@@ -110,17 +130,21 @@ class _UsualLayout(Forward):
         output = self.__wrapped__(*args, **kwargs)
         if not tree_any(is_channels_last, output):
             return output
-        return tree_map(lambda x: x.contiguous() if is_channels_last(x) else x, output)
+        return tree_map(lambda x: _contiguous(x) if is_channels_last(x) else x, output)
+
+
+def _sole_module(model: nn.Module, site: Site) -> nn.Module | None:
+    """The module that alone calls the site, on a weight of its own."""
+    is_alone = site.owns_weight and len(site.callers) == 1
+    is_own = is_alone and site.place.parameter == f"{site.callers[0]}.weight".lstrip(".")
+    return model.get_submodule(site.callers[0]) if is_own else None
 
 
 def standard_module(model: nn.Module, site: Site) -> Any:
-    """The module that is the site and nothing more, if there is one."""
+    """The module of torch's that is the site and nothing more, if there is one."""
     if site.place.kind == "activation":
         return model.get_submodule(site.callers[0])
-    if not site.owns_weight or len(site.callers) > 1 or site.place.parameter != f"{site.callers[0]}.weight".lstrip("."):
-        return None
-    module = model.get_submodule(site.callers[0])
-    return module if standard_kind(module) else None
+    return module if (module := _sole_module(model, site)) is not None and standard_kind(module) else None
 
 
 def owned_weights(plan: Plan) -> dict[str, list[Site]]:
@@ -162,13 +186,15 @@ def rebuild(model: nn.Module, plan: Plan, round_weights: bool = True) -> nn.Modu
         _round_weights(model, plan)
     functional_sites = []
     for site in plan.sites:
-        if (standard := standard_module(model, site)) is None:
+        if (standard := standard_module(model, site)) is not None:
+            if site.bias_shift is not None:
+                shift = site.bias_shift.to(standard.weight.device)
+                set_parameter(standard, "bias", shift if standard.bias is None else standard.bias + shift)
+            QuantizedInput(standard, Quantizer(site), 1 - standard.weight.ndim if site.weight else -1)
+        elif (own := _sole_module(model, site)) is not None and is_gpt2_linear(own) and site.bias_shift is None:
+            _QuantizedGpt2Input(own, Quantizer(site), -1)
+        else:
             functional_sites.append(site)
-            continue
-        if site.bias_shift is not None:
-            shift = site.bias_shift.to(standard.weight.device)
-            set_parameter(standard, "bias", shift if standard.bias is None else standard.bias + shift)
-        QuantizedInput(standard, Quantizer(site), 1 - standard.weight.ndim if site.weight else -1)
     route(model, map(Quantizer, functional_sites))
     if plan.sites:
         close_fast_paths(model)

@@ -96,6 +96,14 @@ def test_channels_last_stays_inside_the_model():
     assert run(quantized, x).is_contiguous()
 
 
+@pytest.mark.parametrize("shape", [(2, 3, 101, 333), (1, 3, 2, 50_000)])
+def test_a_large_output_changes_layout_whole(shape):
+    x = torch.randn(shape)
+    quantized = ql.quantize(nn.Sequential(nn.Conv2d(3, 5, 1)), [x], "int8")
+    assert run(quantized, x).is_contiguous()
+    assert run(quantized, x).equal(run(quantized[0], x))
+
+
 def test_a_norm_with_a_hook_stays():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), trained(nn.BatchNorm2d(4)))
     model[1].register_forward_hook(lambda _, __, output: 2 * output)

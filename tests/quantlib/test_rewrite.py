@@ -112,6 +112,14 @@ def test_the_fused_encoder_path_does_not_bypass_the_inputs_quantizers(include):
     assert relative_error(run(quantized, x), run(model, x)) > 1e-3
 
 
+@pytest.mark.parametrize("recipe", ["e4m3", "mxfp4", "auto"])
+def test_gpt2s_layer_gives_what_a_linear_layer_does(recipe):
+    layer, linear, x = transformers.Conv1D(8, 64), nn.Linear(64, 8), torch.randn(5, 40, 64)
+    linear.load_state_dict({"weight": layer.weight.T, "bias": layer.bias})
+    ours, expected = (ql.quantize(own, [x], recipe) for own in (layer, linear))
+    torch.testing.assert_close(run(ours, x=x), run(expected, x))
+
+
 def test_gpt2s_layers_are_quantized_and_its_tied_embedding_is_not():
     model, tokens = gpt()
     quantized = ql.quantize(model, [tokens], "e4m3")
