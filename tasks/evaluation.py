@@ -95,27 +95,36 @@ def _distinct_plans(task: Task, recipes: list[Recipe]) -> list[tuple[ql.Plan, li
         sharers = next((own for other, own in found if replace(plan, recipe=other.recipe) == other), [])
         if not sharers:
             found.append((plan, sharers))
-        layers = sharers[0][1]["layers"] if sharers else describe_layers(calibration, plan)
+        reports = [details["layers"] for other, details in sharers if _needs(other) == _needs(recipe)]
+        layers = reports[0] if reports else describe_layers(calibration, plan)
         details = {"select_seconds": seconds, "mac_share": plan.mac_share, "skipped": plan.skipped, "layers": layers}
         sharers.append((recipe, details))
     return found
 
 
 @torch.no_grad()
-def outcomes_of(task: Task, models: list[nn.Module]) -> list[list[Any]]:
-    """Each sample's outcome under the float model, and then under each of `models`."""
+def outcomes_of(task: Task, models: list[nn.Module], float_model: nn.Module | None = None) -> list[list[Any]]:
+    """Each sample's outcome under the float model, by default the task's own, and then under each of `models`."""
+    float_model = task.model if float_model is None else float_model
     samples = task.splits.evaluation
     groups = task.groups(samples)
     outcomes: list[list[Any]] = [[None] * len(samples) for _ in range(1 + len(models))]
     for group, batch in _progress(
         zip(groups, task.batches(samples, groups), strict=True), task, "evaluating", len(groups)
     ):
-        reference, members = task.predict(task.model, batch), [samples[index] for index in group]
+        reference, members = task.predict(float_model, batch), [samples[index] for index in group]
         for own, model in zip(outcomes, [None, *models], strict=True):
             output = reference if model is None else task.predict(model, batch)
             for index, outcome in zip(group, task.outcomes(members, batch, output, reference), strict=True):
                 own[index] = outcome
     return outcomes
+
+
+def _float_model_beside(task: Task, plans: list[ql.Plan]) -> nn.Module:
+    """Unfolded, but in the quantized models' memory layout, which saves a CPU 10 to 20% of a CNN's time."""
+    if task.device.type != "cpu" or not plans or not all(plan.channels_last for plan in plans):
+        return task.model
+    return with_packed_weights(ql.apply(task.model, replace(plans[0], sites=(), folds={})))
 
 
 def bootstrap_counts(samples: int, resamples: int) -> np.ndarray:
@@ -170,9 +179,12 @@ def evaluate(experiment: Experiment, recipes: list[Recipe], store: Store) -> Non
             replace(plan, recipe=recipe.describe()).save(store.plan_path(experiment.name(recipe)))
     model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())
     at_once = max(int(cfg.eval.memory_gb * 2**30 / model_bytes), 1)
+    float_model = _float_model_beside(task, [plan for plan, _ in planned])
     for start in range(0, max(len(planned), 1), at_once):
         group = planned[start : start + at_once]
-        outcomes = outcomes_of(task, [with_packed_weights(ql.apply(task.model, plan)) for plan, _ in group])
+        outcomes = outcomes_of(
+            task, [with_packed_weights(ql.apply(task.model, plan)) for plan, _ in group], float_model
+        )
         reference = task.score(outcomes[0], counts)
         for recipe in recipes if start == 0 else []:
             if not recipe.candidates:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from quantlib.folding import is_channels_last
-from quantlib.rewrite import QuantizedInput
+from quantlib.interception import Attached
 
 _MIN_WEIGHTS = 1 << 18  # smaller ones are rearranged in the cache
 
@@ -32,7 +32,7 @@ def with_packed_weights(model: nn.Module) -> nn.Module:
     layer: Any
     for layer in model.modules() if torch.backends.mkldnn.is_available() else ():
         is_plain = type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-        # Any other site is quantized by catching its call of `conv2d`.
-        if is_plain and isinstance(layer.forward, QuantizedInput) and layer.weight.numel() >= _MIN_WEIGHTS:
+        # A site that is quantized by catching its call of `conv2d` must go on making it.
+        if is_plain and not isinstance(layer.forward, Attached) and layer.weight.numel() >= _MIN_WEIGHTS:
             layer._conv_forward = _PackedConvolution(layer)
     return model

@@ -47,14 +47,23 @@ def test_the_seven_columns_in_three_forms(table, capsys):
 
 def test_recipes_that_agree_share_a_run_and_keep_their_own_records(colours, monkeypatch):
     applied, apply = [], ql.apply
-    monkeypatch.setattr(ql, "apply", lambda model, plan: applied.append(plan.recipe["name"]) or apply(model, plan))
+    monkeypatch.setattr(ql, "apply", lambda model, plan: applied.append(plan) or apply(model, plan))
     more = ["+table.columns.first=nia", "+table.columns.same=e4m3fn"]
     quantlib_run(*colours, "table=auto", *more)
-    assert applied == ["all_mixed", "auto", "nia"]
+    assert [plan.recipe["name"] for plan in applied if plan.sites] == ["all_mixed", "auto", "nia"]
     quantlib_run(*colours, "format=e4m3fn", "output=alone")
     assert value("nia", "kl") == value("e4m3fn", "kl") == value("e4m3fn", "kl", "alone") != value("auto", "kl")
     plans = map(ql.Plan.load, Path("outputs/plans").glob("*.json"))
     assert {plan.recipe["name"] for plan in plans} == {"all_mixed", "auto", "nia", "e4m3fn"}
+
+
+def test_a_layer_report_does_not_depend_on_the_other_recipes(colours):
+    """Without scales, the two recipes give one plan. They sample other rows, as one takes a sample at a time."""
+    columns = ["+table.columns.first={name:mxfp8}", "+table.columns.same={name:mxfp8,input_scale:moving_average}"]
+    quantlib_run(*colours, "table=auto", "calibration.rows=16", *columns)
+    quantlib_run(*colours, "format=mxfp8", "format.input_scale=moving_average", "calibration.rows=16", "output=alone")
+    [alone] = [result for result in Store("alone").everything() if "layers" in result]
+    assert Store("outputs").get(alone["id"])["layers"] == alone["layers"]
 
 
 def test_table_1_is_read_off_the_codes(here):
