@@ -17,8 +17,6 @@ from .data.glue import task_name
 from .data.splits import stamp
 from .errors import Unavailable, first_line
 
-_HUB_FILES = ["*.json", "*.txt", "*.model", "*.safetensors"]
-
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -70,26 +68,14 @@ def _local(path: Path, name: str | None = None) -> Checkpoint:
 
 
 def _named(name: str, revision: str | None, weights: bool = True) -> Checkpoint:
-    """A folder, or a hub id. The hub is asked only for what its cache lacks."""
+    """A folder, or a hub id."""
     if Path(name).expanduser().is_dir():
         return _local(Path(name).expanduser())
     if name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise ValueError(f"model.name: no folder at {name}.")
-    from huggingface_hub import snapshot_download
+    from .hub import snapshot
 
-    def fetch(patterns: list[str]) -> Path:
-        options = {"revision": revision, "allow_patterns": patterns, "ignore_patterns": ["*/*"]}
-        try:
-            return Path(snapshot_download(name, local_files_only=True, **options))  # type: ignore[call-overload]
-        except OSError:
-            return Path(snapshot_download(name, **options))  # type: ignore[call-overload]
-
-    try:
-        folder = fetch(_HUB_FILES if weights else _HUB_FILES[:-1])
-        if weights and not any(folder.glob("*.safetensors")):
-            folder = fetch([*_HUB_FILES, "pytorch_model*.bin"])
-    except OSError as error:
-        raise Unavailable(f"Cannot fetch {name} from the Hugging Face hub ({type(error).__name__}).") from error
+    folder = snapshot(name, revision, weights)
     return Checkpoint(name, folder.name, folder)
 
 
