@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.overrides import TorchFunctionMode, redispatch_function
+from torch.overrides import TorchFunctionMode
 
 from . import operations
 from .modules import Forward
@@ -82,6 +83,15 @@ class Attached(Forward):
             return self.handler.module(frame, self.__wrapped__, args, kwargs)
 
 
+def _without_dispatch(function: Any) -> FunctionType:
+    """One of torch's Python functions, made to run its body where it would hand the whole call to a mode."""
+    scope = function.__globals__ | {"has_torch_function": lambda _: False}
+    return FunctionType(function.__code__, scope, argdefs=function.__defaults__)
+
+
+_multi_head_attention = _without_dispatch(functional.multi_head_attention_forward)
+
+
 class _Dispatcher(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         frame, kwargs = _current.frame, kwargs or {}
@@ -93,7 +103,7 @@ class _Dispatcher(TorchFunctionMode):
             frame.time_first = True
             try:
                 with self:
-                    return redispatch_function(func, types, args, kwargs)
+                    return _multi_head_attention(*args, **kwargs)
             finally:
                 frame.time_first = False
         if func is functional.scaled_dot_product_attention:
