@@ -1,4 +1,4 @@
-"""Choose an 8-bit number format for each layer of a model.
+"""Choose a number format for each layer of a model, and measure what it costs.
 
 Names load on first use, so that reading formats and recipes does not import torch.
 """
@@ -13,18 +13,18 @@ if TYPE_CHECKING:
     from .codecs import decode as decode
     from .codecs import encode as encode
     from .codecs import fake_quantize as fake_quantize
-    from .diagnostics import layer_errors as layer_errors
+    from .evaluation.layers import layer_errors as layer_errors
+    from .export.onnx import export_onnx as export_onnx
+    from .export.packed import load_quantized as load_quantized
+    from .export.packed import save_quantized as save_quantized
     from .formats import Format as Format
     from .formats import get_format as get_format
-    from .onnx import export_onnx as export_onnx
-    from .packed import load_quantized as load_quantized
-    from .packed import save_quantized as save_quantized
+    from .pipeline import quantize as quantize
     from .plan import Plan as Plan
     from .recipes import Recipe as Recipe
     from .recipes import get_recipe as get_recipe
-    from .rewrite import apply as apply
-    from .rewrite import plan_of as plan_of
-    from .rewrite import quantize as quantize
+    from .runtime import apply as apply
+    from .runtime import plan_of as plan_of
     from .selection import select as select
 
 _HOMES = {
@@ -33,18 +33,18 @@ _HOMES = {
     "decode": "codecs",
     "encode": "codecs",
     "fake_quantize": "codecs",
+    "layer_errors": "evaluation.layers",
+    "export_onnx": "export.onnx",
+    "load_quantized": "export.packed",
+    "save_quantized": "export.packed",
     "Format": "formats",
     "get_format": "formats",
-    "export_onnx": "onnx",
-    "load_quantized": "packed",
-    "save_quantized": "packed",
+    "quantize": "pipeline",
     "Plan": "plan",
     "Recipe": "recipes",
     "get_recipe": "recipes",
-    "apply": "rewrite",
-    "plan_of": "rewrite",
-    "quantize": "rewrite",
-    "layer_errors": "diagnostics",
+    "apply": "runtime",
+    "plan_of": "runtime",
     "select": "selection",
 }
 __all__ = [*_HOMES, "mac"]
@@ -53,13 +53,9 @@ __all__ = [*_HOMES, "mac"]
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'quantlib' has no attribute {name!r}")
-    value = (
-        getattr(import_module(f".{_HOMES[name]}", __name__), name)
-        if name in _HOMES
-        else import_module(f".{name}", __name__)
-    )
-    globals()[name] = value
-    return value
+    module = import_module(f".{_HOMES.get(name, name)}", __name__)
+    globals()[name] = getattr(module, name) if name in _HOMES else module
+    return globals()[name]
 
 
 def __dir__() -> list[str]:

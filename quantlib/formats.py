@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import json
 import math
-from collections.abc import Callable
+import struct
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Literal
+from functools import cache, cached_property, partial
+from itertools import pairwise
+from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .errors import unknown
 
@@ -15,11 +18,20 @@ if TYPE_CHECKING:
 
 # What a minifloat does with its all-ones exponent.
 TopExponent = Literal["unused", "ieee", "one_nan", "finite"]
+_MAX_BITS = 17
+_MAX_TABLE_SIZE = 256
+# Inside this range the rounding rule's float32 arithmetic neither overflows nor loses a step.
+_RULE_RANGE = (2.0**-100, 2.0**100)
 
 
 @dataclass(frozen=True, eq=False)
 class Format:
-    """In the binade [2^e, 2^(e+1)) the step is max(2^(e - mantissa_bits), min_step), unless the format tapers."""
+    """Which numbers exist, and the code of each.
+
+    `code_values` is the definition. The next five fields describe its spacing, which lets the kernels round by
+    arithmetic: in the binade [2^e, 2^(e+1)) the step is max(2^(e - mantissa_bits), min_step), unless the format
+    tapers. Where they do not describe it, rounding searches the values instead.
+    """
 
     name: str
     # The value of each code: a number, an infinity, NaN, or None where the code is unused.
@@ -37,22 +49,59 @@ class Format:
     # How many neighbours share a scale of their own, which is a power of two unless it has a format.
     block: int = 0
     block_scale_format: Format | None = None
+    # All of the above as text, in which NaN equals NaN.
+    definition: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "code_values", tuple(self.code_values))
+        if len(self.finite_values) < 2:
+            raise ValueError(f"{self.name} needs at least two finite values.")
+        if not isinstance(self.block, int) or self.block < 0:
+            raise ValueError(f"{self.name}'s block must be a number of elements, not {self.block!r}.")
+        if self.block_scale_format and not self.block_scale_format.follows_rule:
+            raise ValueError(f"{self.name}'s block scales must be minifloats, not {self.block_scale_format.name}.")
+        object.__setattr__(self, "definition", json.dumps(self.to_data()))
+
+    @classmethod
+    def from_values(cls, name: str, values: Iterable[float]) -> Format:
+        """A format whose code i stands for values[i], in float32."""
+        table = [_as_float32(name, value) for value in values]
+        if not 2 <= len(table) <= _MAX_TABLE_SIZE:
+            raise ValueError(f"{name} needs from 2 to {_MAX_TABLE_SIZE} values, not {len(table)}.")
+        if repeated := [value for value in table if table.count(value) > 1]:
+            raise ValueError(f"{name} has the value {repeated[0]:g} more than once.")
+        if max(table) <= 0:
+            raise ValueError(f"{name} needs a positive value, for a scale to map a tensor's amax to.")
+        unused = 2 ** (len(table) - 1).bit_length() - len(table)
+        smallest = min(abs(value) for value in table if value)
+        return cls(name, (*table, *[None] * unused), mantissa_bits=0, min_step=smallest)
+
+    def __str__(self) -> str:
+        return self.name
 
     def __hash__(self) -> int:
         # Every call of a kernel looks its format up, and a string keeps its hash.
         return hash(self.name)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Format) and self._definition == other._definition
+        return self is other or (isinstance(other, Format) and self.definition == other.definition)
 
-    @cached_property
-    def _definition(self) -> str:
-        """As text, in which NaN equals NaN."""
-        return repr([getattr(self, attribute.name) for attribute in fields(self)])
+    def to_data(self) -> dict[str, Any]:
+        """The whole definition, as JSON data."""
+        data = {attribute.name: getattr(self, attribute.name) for attribute in fields(self) if attribute.init}
+        data["code_values"] = " ".join("unused" if value is None else repr(float(value)) for value in self.code_values)
+        data["block_scale_format"] = self.block_scale_format and self.block_scale_format.to_data()
+        return {key: value for key, value in data.items() if value != getattr(Format, key, None)}
+
+    @classmethod
+    def from_data(cls, data: Mapping[str, Any]) -> Format:
+        values = [None if word == "unused" else float(word) for word in data["code_values"].split()]
+        scale_format = data.get("block_scale_format") and cls.from_data(data["block_scale_format"])
+        return cls(**{**data, "code_values": values, "block_scale_format": scale_format})
 
     @property
     def bits(self) -> int:
-        return len(self.code_values).bit_length() - 1
+        return (len(self.code_values) - 1).bit_length()
 
     @cached_property
     def finite_values(self) -> tuple[float, ...]:
@@ -71,6 +120,46 @@ class Format:
         """The value to which a scale rule maps the top of a tensor's range."""
         return self.preferred_peak or self.max
 
+    @cached_property
+    def element(self) -> Format:
+        """The format of a block's elements. Any other format is its own."""
+        if not self.block:
+            return self
+        element = replace(self, block=0, block_scale_format=None, preferred_peak=None)
+        twins = (twin for twin in map(_named, _BLOCK_ELEMENTS) if replace(element, name=twin.name) == twin)
+        return next(twins, element)
+
+    def step_at(self, magnitude: float) -> float:
+        """The distance to the next larger magnitude, as the spacing fields have it."""
+        if self.is_integer or not magnitude:
+            return self.min_step
+        exponent = math.frexp(magnitude)[1] - 1
+        lost_bits = (abs(exponent) // self.taper).bit_length() if self.taper else 0
+        return max(2.0 ** (exponent - self.mantissa_bits + lost_bits), self.min_step)
+
+    @cached_property
+    def follows_rule(self) -> bool:
+        """Whether the spacing fields give exactly the finite values."""
+        is_in_range = _RULE_RANGE[0] <= self.min_step and max(self.max, -self.min) <= _RULE_RANGE[1]
+        if not is_in_range or math.frexp(self.min_step)[0] != 0.5 or 0 not in self.finite_values:
+            return False
+        gaps = (sorted(map(abs, neighbours)) for neighbours in pairwise(self.finite_values))
+        first = self.flush_below or self.min_step
+        return all(upper == (lower + self.step_at(lower) if lower else first) for lower, upper in gaps)
+
+    @cached_property
+    def has_plain_codes(self) -> bool:
+        """Whether the codes are two's complement, or sign, exponent and mantissa, so that they can be computed."""
+        if not self.follows_rule or self.taper or self.min not in (0, -self.max):
+            return False
+        if self.is_integer:
+            return self.code_values == _integer_values(self.bits, self.min < 0, self.min_step)
+        magnitudes = _minifloat_magnitudes(len(self.code_values) // 2, self.mantissa_bits, self.min_step)
+        plain = [*magnitudes, *(-magnitude for magnitude in magnitudes)]
+        finite = set(self.finite_values)
+        expected = [usual if usual in finite else None for usual in plain]
+        return self.min < 0 and expected == [own if own in finite else None for own in self.code_values]
+
     def values(self) -> torch.Tensor:
         """Every distinct finite value, ascending, in float32."""
         import torch
@@ -78,28 +167,59 @@ class Format:
         return torch.tensor(self.finite_values, dtype=torch.float32)
 
 
-def integer(name: str, bits: int, *, signed: bool = True, step: float = 1.0) -> Format:
-    """Two's complement. The most negative code is unused, which keeps the range symmetric."""
+def _as_float32(name: str, value: Any) -> float:
+    try:
+        (rounded,) = struct.unpack("f", struct.pack("f", float(value)))
+    except (TypeError, ValueError, OverflowError):
+        rounded = math.nan
+    if not math.isfinite(rounded):
+        raise ValueError(f"{name}'s values must be finite numbers in float32, and {value!r} is not.")
+    return rounded
+
+
+def _check_width(name: str, bits: int) -> None:
+    if not isinstance(bits, int) or not 1 <= bits <= _MAX_BITS:
+        raise ValueError(f"{name} must have from 1 to {_MAX_BITS} bits, not {bits!r}.")
+
+
+def _integer_values(bits: int, signed: bool, step: float) -> tuple[float | None, ...]:
     half = 2 ** (bits - 1)
     levels = [*range(half), None, *range(1 - half, 0)] if signed else range(2 * half)
-    values = tuple(None if level is None else level * step for level in levels)
-    return Format(name, values, mantissa_bits=bits, min_step=step, is_integer=True)
+    return tuple(None if level is None else level * step for level in levels)
+
+
+def integer(name: str, bits: int, *, signed: bool = True, step: float = 1.0) -> Format:
+    """Two's complement. The most negative code is unused, which keeps the range symmetric."""
+    _check_width(name, bits)
+    return Format(name, _integer_values(bits, signed, step), mantissa_bits=bits, min_step=step, is_integer=True)
+
+
+def _minifloat_magnitudes(count: int, mantissa_bits: int, min_step: float) -> list[float]:
+    per_binade = 2**mantissa_bits
+    fields = (divmod(code, per_binade) for code in range(count))
+    return [
+        (per_binade + mantissa) * min_step * 2 ** (exponent - 1) if exponent else mantissa * min_step
+        for exponent, mantissa in fields
+    ]
 
 
 def minifloat(name: str, exponent_bits: int, mantissa_bits: int, top: TopExponent = "unused") -> Format:
     """Sign, biased exponent and mantissa, with subnormals."""
+    _check_width(name, 1 + exponent_bits + mantissa_bits)
+    if not 1 <= exponent_bits <= 8 or mantissa_bits < 0:
+        raise ValueError(f"{name} needs from 1 to 8 exponent bits, and 0 or more mantissa bits.")
+    if top not in get_args(TopExponent):
+        raise unknown("use of the top exponent", top, get_args(TopExponent))
     per_binade = 2**mantissa_bits
     min_step = 2.0 ** (2 - 2 ** (exponent_bits - 1) - mantissa_bits)
-    positive: list[float | None] = [mantissa * min_step for mantissa in range(per_binade)]
-    for binade in range(2**exponent_bits - 1):
-        positive += [(per_binade + mantissa) * min_step * 2**binade for mantissa in range(per_binade)]
     reserved: list[float | None] = {
         "unused": [None] * per_binade,
         "ieee": [math.inf] + [math.nan] * (per_binade - 1),
         "one_nan": [math.nan],
         "finite": [],
     }[top]  # type: ignore[assignment]
-    positive[len(positive) - len(reserved) :] = reserved
+    finite_codes = per_binade * 2**exponent_bits - len(reserved)
+    positive = [*_minifloat_magnitudes(finite_codes, mantissa_bits, min_step), *reserved]
     negative = [None if value is None else -value for value in positive]
     return Format(name, (*positive, *negative), mantissa_bits, min_step)
 
@@ -140,10 +260,8 @@ _MINIFLOATS: dict[str, tuple[int, int, TopExponent]] = {
     "e3m0fn": (3, 0, "finite"),
 }
 _OTHERS: dict[str, Callable[[], Format]] = {
-    "int8": lambda: integer("int8", 8),
-    "int6": lambda: integer("int6", 6),
-    "int4": lambda: integer("int4", 4),
-    "uint8": lambda: integer("uint8", 8, signed=False),
+    **{f"int{bits}": partial(integer, f"int{bits}", bits) for bits in range(8, 1, -1)},
+    **{f"uint{bits}": partial(integer, f"uint{bits}", bits, signed=False) for bits in range(8, 1, -1)},
     "hif8": _hifloat8,
     "mxfp8": lambda: replace(get_format("e4m3fn"), name="mxfp8", block=32),
     "mxfp6": lambda: replace(get_format("e2m3fn"), name="mxfp6", block=32),
@@ -153,6 +271,8 @@ _OTHERS: dict[str, Callable[[], Format]] = {
         get_format("e2m1fn"), name="nvfp4", block=16, block_scale_format=get_format("e4m3fn"), preferred_peak=448.0 * 6
     ),
 }
+BLOCK_FORMAT_NAMES = ("mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4")
+_BLOCK_ELEMENTS = ("e4m3fn", "e2m3fn", "e2m1fn")
 # With one exponent bit and its top value unused, only subnormals exist.
 _WITH_NORMALS = [name for name, (exponent_bits, _, top) in _MINIFLOATS.items() if (exponent_bits, top) != (1, "unused")]
 FORMAT_NAMES = (*_OTHERS, *_MINIFLOATS, *(f"{name}_nosub" for name in _WITH_NORMALS))

@@ -9,72 +9,93 @@ from .errors import unknown
 from .formats import FORMAT_NAMES, Format, get_format
 
 SCOPES = ("attention", "extra")
-_SCALE_RULES = ("minmax", "moving_average", "percentile", "clip", "guarded_clip", "ofmr", "one")
-_CHOICES = {
-    "selector": ("output_mse", "resolution", "log_resolution"),
-    "input_scale": _SCALE_RULES,
-    "weight_scale": _SCALE_RULES,
-    "search": ("sampled", "exhaustive"),
-    "rounding": ("nearest", "stochastic"),
+_KINDS_OF_VALUE = {
+    bool: "true or false",
+    bool | None: "true or false",
+    int: "a whole number",
 }
-_WHOLE_MODEL_OPTIONS = ("name", "search", "scope", "include", "exclude", "overrides")
+
+
+def _option(default: Any, help: str, *, choices: tuple[str, ...] = (), whole_model: bool = False) -> Any:
+    """The one declaration of an option, from which the checks, the command line and its help follow."""
+    metadata = {"help": help, "choices": choices, "whole_model": whole_model}
+    return (
+        field(default_factory=dict, metadata=metadata) if default == {} else field(default=default, metadata=metadata)
+    )
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """docs/recipes.md explains each option."""
+    """docs/recipes.md explains each option at length."""
 
-    name: str = "custom"
-    candidates: tuple[str, ...] = ()
-    weight_candidates: tuple[str, ...] = ()  # if they differ from the inputs'
-    same_family: bool = False  # both sides INT, or both FP
-    selector: str = "output_mse"
-    loss: str | Callable[[Any, Any], Any] = "mse"  # or "cosine", or loss(output, float_output)
-    search: str = "sampled"
-    input_scale: str = "minmax"
-    weight_scale: str = "minmax"
-    percentile: float = 99.99
-    per_channel: bool = False
-    per_token: bool = False
-    exact_pixels: bool = False
-    smoothing: bool = False
-    compensation: bool = False
-    bias_correction: bool = False
-    rounding: str = "nearest"
-    seed: int = 0
-    scope: tuple[str, ...] = ()
-    include: tuple[str, ...] = ()
-    exclude: tuple[str, ...] = ()
-    # Pattern of layer names: a recipe's or format's name, or the options that change there.
-    overrides: Mapping[str, Any] = field(default_factory=dict)
+    name: str = _option("custom", "What results call the recipe", whole_model=True)
+    candidates: tuple[Format, ...] = _option((), "The formats that compete")
+    weight_candidates: tuple[Format, ...] = _option((), "The same for weights; alone, it leaves inputs in float")
+    same_family: bool = _option(False, "Both sides INT, or both FP")
+    selector: str = _option("output_mse", "What the winner has least of: output_mse, resolution or log_resolution")
+    loss: str | Callable[[Any, Any], Any] = _option("mse", "How outputs are compared", choices=("mse", "cosine"))
+    search: str = _option("sampled", "On which rows", choices=("sampled", "exhaustive"), whole_model=True)
+    input_scale: str = _option("minmax", "The scale rule for inputs, such as minmax, percentile or clip")
+    weight_scale: str = _option("minmax", "The scale rule for weights")
+    percentile: float = _option(99.99, "For the percentile rule")
+    per_channel: bool = _option(False, "A weight scale per output channel")
+    per_token: bool = _option(False, "A dynamic scale per input row of a linear layer")
+    exact_pixels: bool = _option(False, "An 8-bit image keeps its own 256 levels")
+    smoothing: bool = _option(False, "Move outliers from the input to the weight (SmoothQuant)")
+    compensation: bool = _option(False, "Let later columns make up for each column's rounding (GPTQ)")
+    bias_correction: bool = _option(False, "Add the mean output error to the bias")
+    rounding: str = _option("nearest", "How values are rounded", choices=("nearest", "stochastic"))
+    seed: int = _option(0, "For stochastic rounding")
+    scope: tuple[str, ...] = _option((), "More sites to quantize: attention, extra", whole_model=True)
+    include: tuple[str, ...] = _option((), "Globs of the only layers to quantize", whole_model=True)
+    exclude: tuple[str, ...] = _option((), "Globs of layers to leave in float", whole_model=True)
+    overrides: Mapping[str, Any] = _option({}, "From a glob to a recipe, or to changed options", whole_model=True)
+    group_size: int = _option(0, "A weight scale per this many inputs of each output; 0 for none")
+    input_zero_point: bool = _option(False, "Integer inputs are asymmetric")
+    weight_zero_point: bool = _option(False, "Integer weights are asymmetric")
+    quantize_head: bool | None = _option(None, "Of a language model; by default, yes except in block formats")
 
     def __post_init__(self) -> None:
         for option in ("candidates", "weight_candidates"):
-            object.__setattr__(self, option, tuple(get_format(name).name for name in several(getattr(self, option))))
+            object.__setattr__(self, option, tuple(map(get_format, several(getattr(self, option)))))
         for option in ("include", "exclude"):
             object.__setattr__(self, option, tuple(map(str, several(getattr(self, option)))))
         object.__setattr__(self, "scope", checked_scope(self.scope))
-        for option, choices in {**_CHOICES, **({} if callable(self.loss) else {"loss": ("mse", "cosine")})}.items():
-            if getattr(self, option) not in choices:
-                raise unknown(option, getattr(self, option), choices)
-        for slot in fields(self):
-            if slot.type in (bool, int) and type(getattr(self, slot.name)) is not slot.type:
-                kind = "true or false" if slot.type is bool else "a whole number"
-                raise ValueError(f"{slot.name} must be {kind}, not {getattr(self, slot.name)!r}.")
+        self._check_values()
+        self.variants()
+
+    def _check_values(self) -> None:
+        for option in fields(self):
+            value, choices = getattr(self, option.name), option.metadata["choices"]
+            if choices and value not in choices and not (option.name == "loss" and callable(value)):
+                raise unknown(option.name, value, choices)
+            if option.type in _KINDS_OF_VALUE:
+                is_flag_for_a_number = option.type is int and isinstance(value, bool)
+                if is_flag_for_a_number or not isinstance(value, option.type):  # type: ignore[arg-type]
+                    raise ValueError(f"{option.name} must be {_KINDS_OF_VALUE[option.type]}, not {value!r}.")
         if not isinstance(self.percentile, int | float) or not 1 < self.percentile <= 100:
             raise ValueError(f"percentile must be above 1 and at most 100, such as 99.99, not {self.percentile!r}.")
-        if self.weight_candidates and not self.candidates:
-            raise ValueError("weight_candidates needs candidates for the inputs too.")
+        if self.group_size < 0:
+            raise ValueError(f"group_size must be a number of weights, such as 128, not {self.group_size}.")
         if not isinstance(self.overrides, Mapping):
             raise ValueError(f"overrides must map patterns of layer names to recipes, not {self.overrides!r}.")
-        for override in self.overrides.values():
-            self._overridden(override)
+
+    @property
+    def weight_formats(self) -> tuple[Format, ...]:
+        return self.weight_candidates or self.candidates
+
+    @property
+    def is_float(self) -> bool:
+        """Whether it quantizes nothing at all."""
+        return not any(variant.weight_formats for variant in self.variants())
 
     def _overridden(self, override: Any) -> "Recipe":
         if not isinstance(override, Mapping):
             return get_recipe(override, seed=self.seed)
-        if shared := set(override) & set(_WHOLE_MODEL_OPTIONS):
-            raise ValueError(f"{shared.pop()} applies to the whole model, so an override cannot set it.")
+        if shared := [
+            option.name for option in fields(self) if option.metadata["whole_model"] and option.name in override
+        ]:
+            raise ValueError(f"{shared[0]} applies to the whole model, so an override cannot set it.")
         return get_recipe(self, **{**override, "overrides": {}})
 
     def for_layer(self, layer: str) -> "Recipe | None":
@@ -83,10 +104,25 @@ class Recipe:
             return None
         found = [override for pattern, override in self.overrides.items() if matches(layer, pattern)]
         recipe = self._overridden(found[-1]) if found else self
-        return recipe if recipe.candidates else None
+        return recipe if recipe.weight_formats else None
+
+    def quantizes_head(self, layer: str) -> bool:
+        """For a language model's head, which `for_layer` covers. Naming it in full counts as asking for it."""
+        if layer in (*self.include, *self.overrides):
+            return True
+        own = self.for_layer(layer) or self
+        for wish in (self.quantize_head, own.quantize_head):
+            if wish is not None:
+                return wish
+        return not any(format.block for format in (*own.candidates, *own.weight_candidates))
 
     def variants(self) -> list["Recipe"]:
         return [self, *map(self._overridden, self.overrides.values())]
+
+    def changes(self) -> dict[str, Any]:
+        """The options that differ from those of the built-in recipe of this name."""
+        named = get_recipe(self.name) if self.name in RECIPE_NAMES else Recipe(self.name)
+        return {key: value for key, value in vars(self).items() if value != getattr(named, key)}
 
     def describe(self) -> dict[str, Any]:
         """The name, and the options that are not at their defaults, as plain data."""
@@ -117,32 +153,38 @@ def checked_scope(scope: str | Iterable[str]) -> tuple[str, ...]:
 
 def matches(layer: str, *patterns: object) -> bool:
     """A pattern is a glob, and covers all that is inside the modules it names."""
-    return any(
-        layer == glob or fnmatchcase(layer, glob) or fnmatchcase(layer, f"{glob}[.[]*") for glob in map(str, patterns)
-    )
+    # Brackets are a set of characters in a glob, and an index in a layer's name. Both readings count.
+    globs = {glob for pattern in map(str, patterns) for glob in (pattern, pattern.replace("[", "[[]"))}
+    return any(fnmatchcase(layer, glob) or fnmatchcase(layer, f"{glob}[.[]*") for glob in globs)
 
 
 _DEFAULTS = Recipe()
-_FP8 = ("e5m2", "e4m3", "e3m4", "e2m5")
-_FP6 = ("e2m3", "e3m2")
+
+
+def _formats(names: str) -> tuple[Format, ...]:
+    return tuple(map(get_format, names.split()))
+
+
+_FP8, _FP6, _HIF8 = _formats("e5m2 e4m3 e3m4 e2m5"), _formats("e2m3 e3m2"), _formats("hif8")
+_ALL = (*_FP8, get_format("int8"))
 RECIPES = {
     recipe.name: recipe
     for recipe in (
         Recipe("fp32"),
-        Recipe("nia", ("e4m3fn",)),
+        Recipe("nia", _formats("e4m3fn")),
         Recipe("mixed_fp8", _FP8),
         Recipe("mixed_fp8_r", _FP8, selector="resolution"),
-        Recipe("all_mixed", (*_FP8, "int8")),
-        Recipe("limited_mix", (*_FP8, "int8"), same_family=True),
+        Recipe("all_mixed", _ALL),
+        Recipe("limited_mix", _ALL, same_family=True),
         Recipe("mixed_fp6", _FP6),
         Recipe("mixed_fp6_r", _FP6, selector="resolution"),
-        Recipe("w4a8", (*_FP8, "int8"), ("int4", "e1m2fn", "e2m1fn", "e3m0fn"), weight_scale="clip"),
-        Recipe("hif8_cast", ("hif8",), input_scale="one"),
-        Recipe("hif8_quantile", ("hif8",), input_scale="moving_average"),
-        Recipe("hif8_ofmr", ("hif8",), input_scale="ofmr", weight_scale="ofmr"),
+        Recipe("w4a8", _ALL, _formats("int4 e1m2fn e2m1fn e3m0fn"), weight_scale="clip"),
+        Recipe("hif8_cast", _HIF8, input_scale="one", quantize_head=False),
+        Recipe("hif8_quantile", _HIF8, input_scale="moving_average", quantize_head=False),
+        Recipe("hif8_ofmr", _HIF8, input_scale="ofmr", weight_scale="ofmr"),
         Recipe(
             "auto",
-            ("int8", "uint8", "e2m5", "e3m4", "e4m3fn"),
+            _formats("int8 uint8 e2m5 e3m4 e4m3fn"),
             input_scale="guarded_clip",
             per_channel=True,
             exact_pixels=True,
@@ -158,11 +200,13 @@ OPTIONS = tuple(option.name for option in fields(Recipe))
 
 def get_recipe(recipe: str | Format | Recipe, /, **options: Any) -> Recipe:
     """Look up a recipe, or the one that uses a single format throughout, and change any of its options."""
-    if not isinstance(recipe, Recipe):
-        name = recipe.name if isinstance(recipe, Format) else str(recipe).lower()
+    if isinstance(recipe, Format):
+        recipe = Recipe(recipe.name, (recipe,))
+    elif not isinstance(recipe, Recipe):
+        name = str(recipe).lower()
         if name not in RECIPE_NAMES:
             raise unknown("format or recipe", name, RECIPE_NAMES)
-        recipe = RECIPES.get(name) or Recipe(name, (name,))
+        recipe = RECIPES.get(name) or Recipe(name, (get_format(name),))
     for option in options.keys() - OPTIONS:
         raise unknown("recipe option", option, OPTIONS)
     return replace(recipe, **options) if options else recipe

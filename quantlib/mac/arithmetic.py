@@ -6,9 +6,11 @@ They share this file with their loops because Numba's disk cache only notices ch
 from typing import NamedTuple
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numba.cpython.unsafe.numbers import leading_zeros
 from numba.extending import register_jitable
+
+from ..codecs.cpu.compiling import jit
 
 _SIGN, _MAGNITUDE, _INFINITY, _NAN = -(1 << 31), (1 << 31) - 1, 0x7F800000, 0x7FC00000
 _TILE = 64  # cycles computed side by side, which lets the compiler use vector instructions
@@ -77,19 +79,19 @@ def _add(x: int, y: int, mode: Mode) -> int:
     return _add_floats(x, y, mode.saturate)
 
 
-@njit(cache=True)
+@jit()
 def add_into(totals: np.ndarray, terms: np.ndarray, mode: Mode) -> None:
     for i in range(len(totals)):
         totals[i] = _add(totals[i], terms[i], mode)
 
 
-@njit(cache=True)
+@jit()
 def _multiply_into(products: np.ndarray, factors: np.ndarray, mode: Mode) -> None:
     for i in range(len(products)):
         products[i] = products[i] * factors[i] if mode.is_integer else _multiply_floats(products[i], factors[i], mode)
 
 
-@njit(cache=True, error_model="numpy")
+@jit(error_model="numpy")
 def accumulate(
     a: np.ndarray, b: np.ndarray, rows: np.ndarray, totals: np.ndarray, adders: np.ndarray, mode: Mode
 ) -> None:
@@ -115,7 +117,7 @@ def accumulate(
             totals[owners[slot]] = _add(totals[owners[slot]], terms[0, slot], mode)
 
 
-@njit(cache=True, parallel=True)
+@jit(parallel=True)
 def accumulate_in_parallel(
     a: np.ndarray, b: np.ndarray, rows: np.ndarray, totals: np.ndarray, adders: np.ndarray, mode: Mode, threads: int
 ) -> None:

@@ -3,12 +3,22 @@
 import math
 from typing import TYPE_CHECKING
 
-from ..plan import Plan
-from .operands import multiplier_for
+from ..plan import Plan, Site
+from ..plan.quantization import name_of
+from .operands import Multiplier, multiplier_for
 from .unit import DEFAULT_UNIT, Unit
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+def _multiplier_of(site: Site) -> Multiplier:
+    if site.input is None or site.weight is None:
+        raise ValueError("One of its sides is in FP32, which no multiplier takes.")
+    for side in (site.input, site.weight):
+        if side.granularity == "group":
+            raise ValueError(f"{side.name} has a scale per block, but the unit scales only the finished sum.")
+    return multiplier_for(site.input.format, site.weight.format)
 
 
 def cost(plan: Plan, unit: Unit = DEFAULT_UNIT) -> "pd.DataFrame":
@@ -19,14 +29,14 @@ def cost(plan: Plan, unit: Unit = DEFAULT_UNIT) -> "pd.DataFrame":
         raise ValueError("This plan was made without data, so the sizes of its layers' inputs are unknown.")
     rows = []
     for site in plan.sites:
-        if site.weight is None:
+        if site.address.kind == "activation":
             continue
         try:
-            multiplier = multiplier_for(site.input.format, site.weight.format)
+            multiplier = _multiplier_of(site)
             outcome = (multiplier.name, site.macs / site.reduction * unit.cycles(multiplier, site.reduction), "")
         except ValueError as error:
             outcome = ("", math.nan, str(error))
-        rows.append((site.layer, site.input.format, site.weight.format, site.macs, *outcome))
+        rows.append((site.layer, name_of(site.input), name_of(site.weight), site.macs, *outcome))
     columns = ["layer", "input_format", "weight_format", "macs", "multiplier", "cycles", "problem"]
     return pd.DataFrame(rows, columns=columns)
 

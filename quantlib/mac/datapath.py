@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..codecs import checked_scale, encode
+from ..codecs.casts import checked_scale, encode
+from ..codecs.cpu.compiling import threads_for
 from ..formats import Format
-from ..launch import thread_count
 from . import arithmetic
 from .operands import WIDE_FORMATS, Multiplier, check_codes, multiplier_for, operand_format, words_of
 from .unit import DEFAULT_UNIT, Unit
@@ -82,10 +82,11 @@ def _accumulate(a: np.ndarray, b: np.ndarray, unit: Unit, multiplier: Multiplier
     padding = ((0, 0), (0, cycles * positions - length))
     a, b = (np.ascontiguousarray(np.pad(x.reshape(-1, length), padding)).reshape(-1, cycles, positions) for x in (a, b))
     work = (a, b, np.ascontiguousarray(rows.reshape(-1, 2)), totals.reshape(-1), adders, mode)
-    if (threads := thread_count(totals.size * length)) == 1:
-        arithmetic.accumulate(*work)
-    else:
-        arithmetic.accumulate_in_parallel(*work, threads)
+    with threads_for(totals.size * length) as threads:
+        if threads == 1:
+            arithmetic.accumulate(*work)
+        else:
+            arithmetic.accumulate_in_parallel(*work, threads)
     return totals
 
 
@@ -107,7 +108,7 @@ def _fp32_scale(scale: float | Tensor | None, result: Tensor) -> Tensor:
 
 
 def _convert(values: Tensor, format: Format) -> Tensor:
-    if format.name not in WIDE_FORMATS:
+    if format.name not in WIDE_FORMATS or format != operand_format(format.name):
         return encode(values, format)
     narrowed = values.clamp(format.min, format.max).to(WIDE_FORMATS[format.name][2])
     # Torch's bits for a converted NaN depend on the processor.

@@ -88,7 +88,7 @@ def relative_error(output, reference):
 
 
 def formats_of(plan, index=0):
-    return plan.sites[index].input.format, plan.sites[index].weight.format
+    return plan.sites[index].input.name, plan.sites[index].weight.name
 
 
 def noise(*shape):

@@ -1,0 +1,145 @@
+"""One float pass over some data, which serves every recipe."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..interception.copying import independent_copy
+from ..interception.folding import folded_parameters
+from ..interception.modules import eager, fingerprint
+from ..plan import Site
+from ..recipes import checked_scope
+from .batches import Feed, ForwardFunction, MaskFunction, call_model, check_count, limited
+from .sites import language_heads, layer_name, sites_by_type
+from .statistics import SiteStatistics
+from .watching import CHANGING_WEIGHT, Watcher
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Calibration:
+    sites: Mapping[str, SiteStatistics]
+    skipped: Mapping[str, str] = field(default_factory=dict)  # layer: why it cannot be quantized
+    heads: tuple[str, ...] = ()  # a language model's output layers
+    fingerprint: str
+    scope: tuple[str, ...] = ()
+    folds: dict[str, str] = field(default_factory=dict)
+    channels_last: bool = False
+    samples: int = 0
+    total_macs: float = 0.0
+    watcher: Watcher | None = None  # the exhaustive search runs its model again
+
+    def __post_init__(self) -> None:
+        if not self.sites:
+            reasons = "".join(f" {layer!r}: {reason}." for layer, reason in list(self.skipped.items())[:3])
+            raise ValueError(f"No convolution or linear layer was found to quantize.{reasons}")
+        for layer, seen in self.sites.items():
+            if seen.weight is not None and not all(map(math.isfinite, (seen.weight.min(), seen.weight.max()))):
+                raise ValueError(f"The weight of layer {layer!r} holds NaN or Inf.")
+
+    def __repr__(self) -> str:
+        return f"Calibration({len(self.sites)} sites, {len(self.folds)} folds, {self.samples} samples)"
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def calibrate(
+    model: nn.Module,
+    batches: Iterable[Any] | None,
+    *,
+    forward: ForwardFunction | None = None,
+    mask: str | MaskFunction | None = "attention_mask",
+    samples: int | None = None,
+    rows: int = 1024,
+    seed: int = 0,
+    scope: str | Iterable[str] = (),
+    fold: bool = True,
+) -> Calibration:
+    """Run a copy of `model` in evaluation mode, and record what reaches each site.
+
+    A batch is a tensor, a tuple of arguments or a mapping of keywords; `forward(model, batch)` covers anything else.
+    `mask` is a key or a function of the batch, whose (batch, positions) result is 0 at padding. `samples` stops the
+    pass at exactly that many. Each layer keeps up to `rows` input rows for the searches. With `batches=None`, sites
+    are found from the modules alone and nothing is folded.
+    """
+    check_count("rows", rows, least=0)
+    check_count("seed", seed, least=0)
+    model, scope, feed = eager(model), checked_scope(scope), Feed(forward or call_model, mask, samples)
+    identity = fingerprint(model)
+    model = independent_copy(model)
+    if batches is None:
+        sites = {seen.site.layer: seen for seen in sites_by_type(model)}
+        return Calibration(sites=sites, heads=_heads(model, sites), fingerprint=identity)
+    watcher = Watcher(model, feed, scope, rows, seed)
+    for batch in limited(batches, samples):
+        watcher.run(batch)
+    if not watcher.samples:
+        raise ValueError("There is no calibration data: the batches are empty.")
+    folds = watcher.folding.folds() if fold else {}
+    sites, skipped = _summarise(watcher, folds)
+    return Calibration(
+        sites=sites,
+        skipped=skipped | dict.fromkeys(_unreached(watcher), "calibration never reached it"),
+        heads=_heads(model, sites),
+        fingerprint=identity,
+        scope=scope,
+        folds=folds,
+        channels_last=watcher.allows_channels_last,
+        samples=watcher.samples,
+        total_macs=sum(site.macs for site in watcher.sites.values()) / watcher.samples,
+        watcher=watcher,
+    )
+
+
+def _heads(model: nn.Module, sites: Mapping[str, SiteStatistics]) -> tuple[str, ...]:
+    return language_heads(model, [seen.site for seen in sites.values()])
+
+
+def _summarise(watcher: Watcher, folds: Mapping[str, str]) -> tuple[dict[str, SiteStatistics], dict[str, str]]:
+    sites, skipped = {}, {}
+    sole_users = watcher.parameters.sole_users(watcher.sites)
+    rewritten, changing = watcher.parameters.written_before_use(), watcher.parameters.written_after_use()
+    for address, observer in watcher.sites.items():
+        obstacle = CHANGING_WEIGHT if address.parameter in changing else observer.obstacle
+        if obstacle or not observer.factors:
+            skipped[observer.layer] = obstacle or "calibration gave it nothing but padding"
+            continue
+        weight, bias = observer.weight, observer.bias
+        if address.parameter and (module := address.parameter.rpartition(".")[0]) in folds:
+            weight, bias = folded_parameters(watcher.modules[module], watcher.modules[folds[module]])
+        site = Site(
+            layer=observer.layer,
+            address=address,
+            callers=tuple(observer.callers),
+            owns_weight=address in sole_users,
+            macs=observer.macs / watcher.samples,
+            reduction=observer.reduction,
+            groups=observer.groups,
+            outputs=0 if weight is None else weight.numel() // observer.reduction,
+        )
+        input, *others = (factor.distribution() for factor in observer.factors)
+        sites[site.layer] = SiteStatistics(
+            site=site,
+            weight=weight,
+            bias=bias,
+            input=input,
+            other=others[0] if others else None,
+            rows=observer.sampler and observer.sampler.rows(),
+            is_constant=address.parameter is not None and address.parameter not in rewritten,
+        )
+    return sites, skipped
+
+
+def _unreached(watcher: Watcher) -> Iterator[str]:
+    reached = {name for site in watcher.sites.values() for name in site.callers}
+    reached |= {address.parameter.rpartition(".")[0] for address in watcher.sites if address.parameter}
+    for site in (seen.site for seen in sites_by_type(watcher.model)):
+        if site.address.kind != "unseen" and site.callers[0] not in reached:
+            yield site.layer
+    for stack in dict.fromkeys(replace(address, rows=None) for address in watcher.sites if address.is_stacked):
+        for entry in range(len(watcher.model.get_parameter(stack.parameter or ""))):
+            if (address := replace(stack, rows=(entry, entry + 1))) not in watcher.sites:
+                yield layer_name(address, watcher.modules)

@@ -1,0 +1,1 @@
+"""Files that another process, or another runtime, loads."""

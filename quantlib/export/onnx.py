@@ -1,0 +1,168 @@
+"""Export a quantized model as ONNX, with QuantizeLinear and DequantizeLinear around each site."""
+
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map
+
+from ..calibration.batches import arguments_of
+from ..files import atomic
+from ..formats import get_format
+from ..interception.copying import independent_copy
+from ..interception.dispatch import Watch
+from ..interception.operations import Call
+from ..interception.wrapping import wrapped_methods
+from ..plan import Plan, Quantization, Site
+from ..plan.matrices import along, from_matrix
+from ..runtime.applying import plan_of, sites_of
+from ..runtime.routing import route
+from ..runtime.simulate import Simulation
+from .packed import stored_weight
+
+OPSET = 21
+# Each of these has the same codes as the ONNX type, and is clipped first where its range is narrower.
+_TYPES_BY_NAME = {
+    "int8": torch.int8,
+    "uint8": torch.uint8,
+    "e4m3fn": torch.float8_e4m3fn,
+    "e4m3": torch.float8_e4m3fn,
+    "e4m3_ieee": torch.float8_e4m3fn,
+    "e5m2": torch.float8_e5m2,
+    "e5m2_ieee": torch.float8_e5m2,
+}
+ONNX_TYPES = {get_format(name): dtype for name, dtype in _TYPES_BY_NAME.items()}
+_TYPE_NUMBERS = {torch.float8_e4m3fn: 17, torch.float8_e5m2: 19}  # in onnx.TensorProto
+ADVICE = "The recipes int8 and nia export, and so do all_mixed and auto with candidates=[int8,uint8,e4m3fn,e5m2]."
+_MAX_BYTES = 2**31 - 2**24  # of one protobuf message
+
+
+def _obstacle(site: Site) -> str | None:
+    sides = [side for side in (site.input, site.weight) if side]
+    if foreign := [side.name for side in sides if side.grid.block or side.format not in ONNX_TYPES]:
+        return foreign[0]
+    if finer := [side.granularity for side in sides if side.granularity in ("token", "group")]:
+        return f"scales per {finer[0]}"
+    if site.seed is not None:
+        return "stochastic rounding"
+    if site.address.kind in ("activation", "unseen"):
+        return "an extra site" if site.weight is None else "never seen in calibration"
+    is_per_channel = sides[-1].granularity == "channel"
+    if is_per_channel and site.address.kind == "conv_transpose" and site.groups > 1:
+        return "per-channel scales in a grouped transposed convolution"
+    is_refined = is_per_channel or site.codes is not None or site.smoothing is not None
+    return "more than one scale for a shared or computed weight" if is_refined and not site.owns_weight else None
+
+
+def _check(plan: Plan) -> None:
+    if blocked := [f"{site.layer} ({obstacle})" for site in plan.sites if (obstacle := _obstacle(site))]:
+        more = f" and {len(blocked) - 12} more" if len(blocked) > 12 else ""
+        raise ValueError(f"ONNX cannot express these layers: {', '.join(blocked[:12])}{more}. {ADVICE}")
+    if find_spec("onnxscript") is None:
+        raise ValueError("ONNX export needs an extra: pip install 'quantlib-fp8[onnx]'")
+
+
+class _Constants:
+    """One side's scale and zero point, made before tracing so that they become initializers."""
+
+    def __init__(self, how: Quantization, axis: int = 0, offset_integers: bool = False) -> None:
+        self.dtype = ONNX_TYPES[how.format]
+        self.scale = torch.as_tensor(how.scale, dtype=torch.float32).clone()
+        self.attributes = {"axis": axis} if self.scale.ndim else {}
+        limits = torch.finfo(self.dtype) if self.dtype.is_floating_point else torch.iinfo(self.dtype)
+        is_narrower = how.format.min > limits.min
+        self.limit = float(self.scale * how.format.max) if is_narrower and not self.scale.ndim else None
+        self.offset = 128 if offset_integers and self.dtype == torch.int8 else 0
+        self.dtype = torch.uint8 if self.offset else self.dtype
+        zero_point = torch.as_tensor(self.offset if how.zero_point is None else how.zero_point)
+        # Given an FP8 zero point, ONNX Runtime drops a ReLU that comes before the QuantizeLinear.
+        self.zero = (
+            () if self.dtype.is_floating_point else (zero_point.expand(self.scale.shape).to(self.dtype).contiguous(),)
+        )
+
+    def _node(self, name: str, x: Tensor, dtype: torch.dtype, **attributes: int) -> Tensor:
+        inputs, attributes = (x, self.scale, *self.zero), self.attributes | attributes
+        return torch.onnx.ops.symbolic(name, inputs, dict(attributes), dtype=dtype, shape=x.shape, version=OPSET)
+
+    def stored(self, codes: Tensor) -> Tensor:
+        return (codes + self.offset).contiguous().view(self.dtype)
+
+    def decode(self, codes: Tensor) -> Tensor:
+        return self._node("DequantizeLinear", codes, torch.float32)
+
+    def round(self, x: Tensor) -> Tensor:
+        clipped = x if self.limit is None else x.clamp(-self.limit, self.limit)
+        named_type = {} if self.zero else {"output_dtype": _TYPE_NUMBERS[self.dtype]}
+        return self.decode(self._node("QuantizeLinear", clipped, self.dtype, **named_type))
+
+
+class _Emitter(Simulation):
+    """A back end that writes a site's nodes."""
+
+    def __init__(self, site: Site, model: nn.Module, offset_weights: bool) -> None:
+        super().__init__(site, None)
+        self.left = site.input and _Constants(site.input)
+        self.right = site.weight and _Constants(site.weight, int(site.address.kind == "conv_transpose"), offset_weights)
+        self.offset = None if site.offset is None or site.smoothing is None else site.offset / site.smoothing
+        self.codes = None
+        if self.right and site.owns_weight and site.address.parameter:
+            shape = site.address.weight_in(model.get_parameter(site.address.parameter)).shape
+            self.codes = self.right.stored(from_matrix(stored_weight(model, site).codes, site.address.kind, shape))
+
+    def round_input(self, x: Tensor, axis: int) -> Tensor:
+        if self.site.smoothing is not None:
+            x = x / along(self.site.smoothing, axis)
+        if self.left is None:
+            return x
+        if self.offset is None:
+            return self.left.round(x)
+        return self.left.round(x - along(self.offset, axis)) + along(self.offset, axis)
+
+    def run_call(self, call: Call) -> Tensor:
+        x, weight = self.round_input(call.input, call.channel_axis), call.weight
+        if self.right:
+            weight = self.right.round(weight) if self.codes is None else self.right.decode(self.codes)
+        return self.corrected(call.run(x, weight), call.channel_axis)
+
+
+def export_onnx(quantized: nn.Module, example: Any, path: str | Path, *, signed_weights: bool = False) -> None:
+    """`example` is one batch, as for `calibrate`. The batch axis stays free, and so does the length of token inputs.
+
+    INT8 weights are stored as UINT8 around 128, because ONNX Runtime's signed kernels overflow on x86 processors
+    without VNNI. `signed_weights` stores them as INT8, for a runtime that needs zero points of 0.
+    """
+    _check(plan_of(quantized))
+    model = independent_copy(quantized).cpu()
+    if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
+        raise ValueError("ONNX export needs a float32 model.")
+    for method in (method for module in model.modules() for method in wrapped_methods(module)):
+        method.wrappers = [own for own in method.wrappers if not isinstance(own, Simulation | Watch)]
+    route(
+        model,
+        [_Emitter(own.site.to(torch.device("cpu")), model, not signed_weights) for own in sites_of(model).values()],
+    )
+    args, kwargs = tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, arguments_of(example))
+    shapes = torch.export.ShapesCollection()
+    for x in torch.utils._pytree.tree_leaves((args, kwargs)):
+        if isinstance(x, Tensor):
+            shapes[x] = dict.fromkeys(range(min(x.ndim, 1 if x.is_floating_point() else 2)), torch.export.Dim.AUTO)
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        program = torch.onnx.export(
+            model,
+            args,
+            kwargs=kwargs,
+            dynamic_shapes=shapes.dynamic_shapes(model, args, kwargs),
+            opset_version=OPSET,
+            verbose=False,
+        )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of this machine
+    tensors = [value.const_value for value in program.model.graph.initializers.values()]
+    if sum(tensor.nbytes for tensor in tensors if tensor is not None) > _MAX_BYTES:
+        raise ValueError("The model is over 2 GB, which one ONNX file cannot hold. Use save_quantized.")
+    with atomic(Path(path)) as draft:
+        draft.write_bytes(program.model_proto.SerializeToString())

@@ -1,0 +1,1 @@
+"""Seeing a model's multiplications, changing its modules, and folding BatchNorm."""

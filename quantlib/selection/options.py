@@ -1,0 +1,179 @@
+"""One site under one recipe: its options, the error of each, and the site that the chosen one gives."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+
+import torch
+import xxhash
+from torch import Tensor
+
+from ..calibration import SiteStatistics
+from ..calibration.observers import Distribution
+from ..calibration.sampling import Rows
+from ..plan import Option, Quantization, Site
+from ..plan.matrices import smoothed
+from ..plan.quantization import name_of
+from ..recipes import Recipe
+from . import refinements
+from .candidates import input_candidates, weight_candidates
+from .checks import PIXEL_FORMATS
+from .output_errors import Pair, screened_losses
+from .scale_rules import Operand
+from .selectors import SELECTORS, Selector, tensor_error
+
+
+class SiteOptions:
+    """`pairs` are the options still in the running, for the layer as it is after any smoothing."""
+
+    def __init__(self, seen: SiteStatistics, recipe: Recipe) -> None:
+        self.seen, self.site, self.recipe = seen, seen.site, recipe
+        self._check()
+        per_token = recipe.per_token and self.site.address.kind in ("linear", "product", "unseen")
+        input, inputs = self._input_side(per_token)
+        if seen.weight is None:
+            weight = Operand(seen.other or seen.input)
+            weights = input_candidates(weight, recipe, per_token)
+        else:
+            weight = Operand(self.matrix(), recipe.per_channel and self.site.address.kind != "unseen")
+            weights = weight_candidates(weight, recipe)
+        self.pairs: list[Pair] = [(a, b) for a in inputs or [None] for b in weights if self._go_together(a, b)]
+        if not self.pairs:
+            raise ValueError(f"same_family leaves layer {self.site.layer!r} no pair: one side is INT and the other FP.")
+        self._errors: dict[Pair, float] = {}
+        self._estimated: set[Pair] = set()
+        if recipe.selector in SELECTORS:
+            self._narrow_to_formats(SELECTORS[recipe.selector], input, weight)
+        if seen.weight is None and len(self.pairs) > 1:
+            self.settle(_each_alone(tensor_error, self.pairs, input, weight))
+
+    def _check(self) -> None:
+        """Refuse an option that the user has set, and that this layer cannot have."""
+        asked, layer = self.recipe.changes(), self.site.layer
+        if asked.get("compensation") and self.seen.weight is not None and not self.seen.is_constant:
+            raise ValueError(
+                f"compensation needs a stored weight, and the model computes that of layer {layer!r}. "
+                f"Turn it off there with overrides={{{layer!r}: {{'compensation': False}}}}."
+            )
+        if self.site.address.kind == "unseen" and (asked.get("per_channel") or asked.get("weight_zero_point")):
+            raise ValueError(f"Without calibration batches, the output channels of layer {layer!r} are unknown.")
+
+    def _go_together(self, input: Quantization | None, weight: Quantization) -> bool:
+        return not (self.recipe.same_family and input and input.format.is_integer != weight.format.is_integer)
+
+    def _input_side(self, per_token: bool) -> tuple[Operand, list[Quantization]]:
+        seen, recipe, input = self.seen, self.recipe, self.seen.input
+        if input is None:
+            is_static = not per_token and any(not format.block for format in recipe.candidates)
+            if (is_static and (recipe.input_scale != "one" or recipe.input_zero_point)) or recipe.smoothing:
+                raise ValueError(f"{recipe.name} needs calibration batches to set the scales of its inputs.")
+        elif seen.weight is not None:
+            if pixels := self._exact_pixels(input):
+                return Operand(input), [pixels]
+            if recipe.smoothing:
+                factors = refinements.smoothing_factors(self.rows(), seen.matrix(), input, recipe)
+                self.site = replace(self.site, smoothing=factors)
+                input = input if factors is None else self._smoothed(input, factors)
+        operand = Operand(input)
+        return operand, input_candidates(operand, recipe, per_token)
+
+    def _exact_pixels(self, input: Distribution) -> Quantization | None:
+        format = next((format for format in PIXEL_FORMATS if format in self.recipe.candidates), None)
+        if not (self.recipe.exact_pixels and format and self.site.address.kind == "conv") or input.bounds is None:
+            return None
+        if (steps := refinements.pixel_steps(self.rows(), input)) is None:
+            return None
+        self.site = replace(self.site, offset=input.bounds[0] - format.min * steps, smoothing=steps)
+        return Quantization(format=format, scale=1.0)
+
+    def _smoothed(self, input: Distribution, factors: Tensor) -> Distribution:
+        """The shape comes from the sampled rows, and the peak from all the data."""
+        peak, sampled = float((input.channel_peaks / factors).max()), Distribution.of(self.rows().values)
+        is_negative = -sampled.extremes[0] > sampled.extremes[1]
+        # The sample may have missed every negative value, and an unsigned format must not be tempted.
+        extremes = torch.tensor([-peak if is_negative else peak, -1e-6 * peak * input.is_signed])
+        return replace(
+            sampled,
+            values=torch.cat([sampled.values, extremes]),
+            counts=torch.cat([sampled.counts, torch.tensor([1, 0])]),
+            peak=peak,
+            batch_peaks=tuple(own * peak / input.peak for own in input.batch_peaks),
+        )
+
+    def rows(self, rows: Rows | None = None) -> Rows:
+        """The sampled rows, or those given, as the quantizer meets them."""
+        if (rows := rows or self.seen.rows) is None:
+            raise ValueError(f"{self.recipe.name} needs each layer's input rows: calibrate on batches, with rows > 0.")
+        site = self.site.to(rows.values.device)
+        x = rows.values if site.offset is None else rows.values - site.offset
+        return rows if site.smoothing is None else replace(rows, values=x / site.smoothing)
+
+    def matrix(self) -> Tensor:
+        return smoothed(self.seen.matrix(), self.site.smoothing)
+
+    def _narrow_to_formats(self, cost: Selector, input: Operand, weight: Operand) -> None:
+        """Keep the two formats of least cost. One that comes with several scales is judged at its first."""
+        firsts = {_formats_of(pair): pair for pair in reversed(self.pairs)}
+        if len(firsts) > 1:
+            self._errors = _each_alone(cost, [pair for pair in self.pairs if pair in firsts.values()], input, weight)
+            best = _formats_of(self._least(self._errors))
+            self.pairs = [pair for pair in self.pairs if _formats_of(pair) == best]
+
+    def _least(self, errors: Mapping[Pair, float]) -> Pair:
+        """The default allocator: each site takes its own best option."""
+        if not (finite := [pair for pair, error in errors.items() if math.isfinite(error)]):
+            raise ValueError(f"The loss of layer {self.site.layer!r} is not finite for any candidate.")
+        return min(finite, key=errors.__getitem__)
+
+    def settle(self, errors: Mapping[Pair, float]) -> None:
+        self.pairs, self._errors = [self._least(errors)], self._errors or dict(errors)
+
+    def _options(self) -> tuple[Option, ...]:
+        """Each pair of formats at its best scales."""
+        best: dict[object, Option] = {}
+        finite = (pair for pair, error in self._errors.items() if math.isfinite(error))
+        for pair in sorted(finite, key=self._errors.__getitem__):
+            site = replace(self.site, weight=pair[1])
+            option = Option(
+                input=name_of(pair[0]),
+                weight=pair[1].name,
+                error=self._errors[pair],
+                bits=site.stored_bits / site.weights if site.weights else None,
+                is_estimate=pair in self._estimated,
+            )
+            best.setdefault(_formats_of(pair), option)
+        return tuple(best.values())
+
+    def decide(self) -> Site:
+        seen, recipe = self.seen, self.recipe
+        if len(self.pairs) > 1:
+            errors, are_estimates = screened_losses(self.rows(), self.matrix(), seen.bias, self.pairs, recipe.loss)
+            self._estimated = {pair for pair, is_estimate in zip(self.pairs, are_estimates, strict=True) if is_estimate}
+            self.settle(dict(zip(self.pairs, errors.tolist(), strict=True)))
+        input, weight = self.pairs[0]
+        site = replace(self.site, input=input, options=self._options())
+        if site.address.kind != "activation":
+            site = replace(site, weight=weight)
+        if recipe.rounding == "stochastic":
+            site = replace(site, seed=xxhash.xxh32_intdigest(f"{recipe.seed} {site.layer}".encode()))
+        return site if seen.weight is None else self._refined(site, weight)
+
+    def _refined(self, site: Site, weight: Quantization) -> Site:
+        # A computed weight may differ at run time, and stored codes would silently replace it.
+        if self.recipe.compensation and self.seen.is_constant:
+            stored = refinements.compensated(self.rows(), self.matrix(), weight, self.recipe.bias_correction)
+            site = replace(site, weight=stored.how, codes=stored.codes.cpu())
+        if self.recipe.bias_correction:
+            shift = refinements.bias_shift(site, self.seen.rows or self.rows(), self.seen.matrix())
+            site = replace(site, bias_shift=shift)
+        return site
+
+
+def _formats_of(pair: Pair) -> tuple[object, ...]:
+    return tuple(side and (side.format, side.group_size, side.scale_format) for side in pair)
+
+
+def _each_alone(cost: Selector, pairs: list[Pair], input: Operand, weight: Operand) -> dict[Pair, float]:
+    cached = cache(cost)
+    return {(a, b): (cached(input, a) if a else 0) + cached(weight, b) for a, b in pairs}
