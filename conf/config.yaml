@@ -34,29 +34,7 @@ data:
   text: null                          # the one or two columns of text in your own file
   label: null                         # its column of labels
 
-# Changes to the recipe, or to each of a table's; null keeps its own. See docs/recipes.md.
-format:
-  name: ???
-  candidates: null
-  weight_candidates: null
-  same_family: null
-  selector: null
-  loss: null
-  search: null
-  input_scale: null
-  weight_scale: null
-  percentile: null
-  per_channel: null
-  per_token: null
-  exact_pixels: null
-  smoothing: null
-  compensation: null
-  bias_correction: null
-  rounding: null
-  scope: null
-  include: null
-  exclude: null
-  overrides: null
+# format.OPTION=VALUE changes the recipe, or each of a table's. docs/recipes.md lists the options.
 
 weights: ${oc.env:QUANTLIB_WEIGHTS,null}  # published checkpoint files fetched by hand; null is weights/ beside data.root
 output: outputs

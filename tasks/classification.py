@@ -10,12 +10,14 @@ from omegaconf import DictConfig
 from PIL.Image import Image
 from torch import Tensor, nn
 
-from . import labels, logits
-from .checkpoints import Checkpoint
 from .data.images import open_image
 from .data.splits import Sample, Splits
-from .models import classifiers
-from .task import Scores, Task
+from .metrics import logits
+from .metrics.bootstrap import Scores
+from .metrics.predictions import METRICS
+from .models import classifiers, labels
+from .models.checkpoints import Checkpoint
+from .task import Task
 
 
 def _prepare(transform: Callable[[Image], Tensor], upright: bool, samples: list[Sample]) -> Tensor:
@@ -67,5 +69,5 @@ class Classification(Task):
         scores = {}
         if self.splits.is_labelled:
             predictions = np.array([outcome.prediction for outcome in outcomes])
-            scores["top1"] = 100 * logits.METRICS["accuracy"](self.labels, predictions, counts)
+            scores["top1"] = 100 * METRICS["accuracy"](self.labels, predictions, counts)
         return scores | logits.fidelity(outcomes, counts)

@@ -7,7 +7,7 @@ from pathlib import Path
 from PIL import Image
 
 from .data.splits import Sample
-from .labels import are_placeholders, plain_name
+from .models.labels import are_placeholders, plain_name
 from .task import Task
 
 UNMATCHED = -1

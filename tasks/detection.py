@@ -14,15 +14,16 @@ from torch.utils._pytree import tree_map_only
 
 from quantlib.errors import unknown
 
-from .average_precision import Detections, Matches, match, mean_average_precision
-from .checkpoints import Checkpoint
 from .data.coco import CATEGORY_IDS
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .dense import DenseTask
-from .labels import output_names
+from .metrics.average_precision import Detections, Matches, match, mean_average_precision
+from .metrics.bootstrap import Scores, mean
+from .metrics.logits import kl_divergence
 from .models import openmmlab
-from .task import Scores, kl_divergence, mean
+from .models.checkpoints import Checkpoint
+from .models.labels import output_names
 
 # FP32's detections from this score up are the truth that `agreement` is measured against.
 CONFIDENT = 0.3

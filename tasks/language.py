@@ -9,10 +9,12 @@ import transformers
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from .checkpoints import Checkpoint
 from .data.splits import Sample, Splits, draw
+from .metrics.bootstrap import Scores
+from .metrics.logits import kl_divergence
 from .models import hf
-from .task import Scores, Task, kl_divergence
+from .models.checkpoints import Checkpoint
+from .task import Task
 from .text import TextTask
 
 _SAMPLE_WINDOW = 64

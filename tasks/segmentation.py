@@ -12,13 +12,14 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
-from .checkpoints import Checkpoint
 from .data.cityscapes import IGNORED, read_train_ids
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .dense import UNMATCHED, DenseTask
+from .metrics.bootstrap import Scores, mean
+from .metrics.logits import kl_divergence
 from .models import segmenters
-from .task import Scores, kl_divergence, mean
+from .models.checkpoints import Checkpoint
 
 # Logits are compared in strips of this many rows, which keeps the temporaries in cache.
 _STRIP_ROWS = 16

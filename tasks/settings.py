@@ -1,7 +1,7 @@
-"""Check what the user typed, before any download or long work."""
+"""Read the configuration, and check its values before any download or long work."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from difflib import get_close_matches
 from functools import cache
 from pathlib import Path
@@ -18,7 +18,6 @@ from quantlib_conf.format import register
 
 CONF = Path(quantlib_conf.__file__).parent
 TASKS = ("classification", "detection", "segmentation", "text", "perplexity")
-_TEXT_KEYS = ("output", "weights", "data.root", "data.path", "data.calibration_path", "model.checkpoint", "model.name")
 _CHOICES = {
     "dtype": ("float32", "float16", "bfloat16"),
     "model.library": ("timm", "transformers", "openmmlab", "custom"),
@@ -71,55 +70,6 @@ def model_options(model: str) -> dict[str, Any]:
     return read_yaml(f"model/{model}")
 
 
-def _keys(node: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    for key, value in node.items():
-        yield f"{prefix}{key}"
-        if isinstance(value, Mapping):
-            yield from _keys(value, f"{prefix}{key}.")
-
-
-def checked_arguments(arguments: list[str]) -> list[str]:
-    """Refuse a mistyped key or choice, and quote the paths that Hydra's grammar would trip over."""
-    is_sweep = bool({"-m", "--multirun"} & set(arguments))
-    has_own_configs = any(
-        argument.startswith(("--config-", "-cd", "-cp", "-cn", "hydra.searchpath")) for argument in arguments
-    )
-    checked = []
-    for argument in arguments:
-        key, is_override, value = argument.partition("=")
-        if is_override and not has_own_configs and not key.startswith(("-", "+", "~", "hydra")):
-            _check_override(key, value)
-        is_plain = not value.startswith(("'", '"')) and value != "null" and not (is_sweep and "," in value)
-        if key in _TEXT_KEYS and is_plain:
-            # In Hydra's quotes, a backslash is special only before a quote.
-            argument = key + "='" + re.sub(r"(\\*)('|$)", lambda m: 2 * m[1] + (m[2] and "\\'"), value) + "'"
-        checked.append(argument)
-    chosen = dict(argument.partition("=")[::2] for argument in arguments)
-    if "table" in chosen and "format" in chosen:
-        raise ValueError("A table has its own formats. Leave out format=, or set table.columns.")
-    if "table" in chosen and chosen.get("model") == DEFAULT_MODEL:  # which the configuration alone would not show
-        checked.insert([word.partition("=")[0] for word in checked].index("model"), f"table.models=[{DEFAULT_MODEL}]")
-    return checked
-
-
-def _check_override(key: str, value: str) -> None:
-    if key in ("model", "format", "data", "table"):
-        for choice in [] if "(" in value else value.split(","):
-            if choice not in options_of(key):
-                raise unknown(key, choice, options_of(key))
-        return
-    known = [*_keys(read_yaml("config"))]
-    if key not in known:
-        known += [
-            key
-            for group in ("model", "table")
-            for name in options_of(group)
-            for key in _keys(read_yaml(f"{group}/{name}"), f"{group}.")
-        ]
-        if key not in known:
-            raise unknown("key", key, dict.fromkeys(known))
-
-
 def check(cfg: DictConfig) -> None:
     for key in ("model.name", "model._target_"):
         if OmegaConf.is_missing(cfg.model, key.removeprefix("model.")):
@@ -152,15 +102,33 @@ def exports(cfg: DictConfig) -> list[str]:
 def recipe_from(cfg: DictConfig, column: str | Mapping[str, Any] | None = None) -> Recipe:
     """The recipe that `format` names, or a table's column with the options set under `format`."""
     options = {key: value for key, value in plain(cfg.format).items() if value is not None}
-    if column is not None:
-        options |= {"name": column} if isinstance(column, str) else column
-    name = options.pop("name")
-    if name == "fp32":
-        return get_recipe(name)
-    recipe = get_recipe(name, **{"search": cfg.search, **options})
+    if isinstance(column, str):
+        options["name"] = column
+    elif column is not None:
+        options |= column
+    named = get_recipe(options.pop("name"))
+    if is_fp32(named):
+        return named
+    recipe = get_recipe(named, **{"search": cfg.search, **options})
     is_random = any(variant.rounding == "stochastic" for variant in recipe.variants())
     return get_recipe(recipe, seed=cfg.seed) if is_random else recipe
 
 
+def is_fp32(recipe: Recipe) -> bool:
+    """Whether the recipe quantizes nothing."""
+    return not recipe.candidates and not recipe.weight_candidates
+
+
 def plain(node: Any) -> Any:
     return OmegaConf.to_container(node, resolve=True) if OmegaConf.is_config(node) else node
+
+
+def flattened(node: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Each value under its dotted key, as the command line names it."""
+    values: dict[str, Any] = {}
+    for key, value in node.items():
+        if isinstance(value, Mapping) and value:
+            values |= flattened(value, f"{prefix}{key}.")
+        else:
+            values[f"{prefix}{key}"] = value
+    return values

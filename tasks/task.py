@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
-from .checkpoints import Checkpoint
 from .data.splits import Sample, Splits
-
-Scores = dict[str, np.ndarray]
+from .metrics.bootstrap import Scores
+from .models.checkpoints import Checkpoint
 
 
 class Task(ABC):
@@ -92,14 +91,3 @@ def _or_error(prepare: Callable[[list[Sample]], Any], samples: list[Sample]) -> 
         return prepare(samples)
     except ValueError as error:
         return error
-
-
-def kl_divergence(logits: Tensor, reference: Tensor, axis: int = -1) -> Tensor:
-    """KL(reference || logits) in nats, over the classes on `axis`."""
-    log_p, log_q = reference.float().log_softmax(axis), logits.float().log_softmax(axis)
-    return (log_p.exp() * (log_p - log_q)).sum(axis).clamp(min=0)
-
-
-def mean(values: Any, counts: np.ndarray) -> np.ndarray:
-    """The mean of one value per sample, for each row of `counts`."""
-    return counts @ np.asarray(values, np.float64) / counts.sum(1)

@@ -9,12 +9,14 @@ import transformers
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
-from . import labels, logits
-from .checkpoints import Checkpoint
 from .data import glue
 from .data.splits import Sample, Splits
-from .models import hf
-from .task import Scores, Task
+from .metrics import logits
+from .metrics.bootstrap import Scores
+from .metrics.predictions import METRICS
+from .models import hf, labels
+from .models.checkpoints import Checkpoint
+from .task import Task
 
 
 def tokenize(tokenizer: Any, length: int, samples: list[Sample]) -> dict[str, Tensor]:
@@ -91,7 +93,7 @@ class TextClassification(TextTask):
             parts = np.array([sample.part for sample in self.splits.evaluation])
             for part in np.unique(parts):
                 for metric in metrics:
-                    value = logits.METRICS[metric](truth, predictions, counts * (parts == part))
+                    value = METRICS[metric](truth, predictions, counts * (parts == part))
                     scores[f"{metric}_{part}" if part else metric] = 100 * value
             if self.glue_task and len(scores) > 1:
                 scores = {"glue_score": np.mean(list(scores.values()), 0), **scores}

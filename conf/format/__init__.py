@@ -1,10 +1,14 @@
-"""The `format=` choices, which are the library's recipes. config.yaml lists the options that change one."""
+"""The `format=` choices and the `format.*` options, which are the library's recipes and their options."""
 
 from hydra.core.config_store import ConfigStore
 
-from quantlib.recipes import RECIPE_NAMES
+from quantlib.recipes import OPTIONS, RECIPE_NAMES
+
+# The run's own `seed` serves as the recipe's.
+FORMAT_OPTIONS = tuple(option for option in OPTIONS if option not in ("name", "seed"))
 
 
 def register() -> None:
+    """An option that is left at null keeps the recipe's own value."""
     for name in RECIPE_NAMES:
-        ConfigStore.instance().store(name, {"name": name}, group="format")
+        ConfigStore.instance().store(name, {"name": name, **dict.fromkeys(FORMAT_OPTIONS)}, group="format")

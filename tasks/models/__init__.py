@@ -1,1 +1,1 @@
-"""Model builders, one per library."""
+"""Find a model's weights, build it, and line its outputs up with the data's classes."""

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from quantlib.errors import unknown
 
-from ..checkpoints import Checkpoint
 from ..settings import plain
+from .checkpoints import Checkpoint
 from .weights import load_weights, read_weights
 
 

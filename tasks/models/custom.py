@@ -8,8 +8,8 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torchvision.transforms.v2 import functional
 
-from ..checkpoints import Checkpoint
 from ..errors import first_line
+from .checkpoints import Checkpoint
 from .weights import load_weights, read_weights
 
 

@@ -6,7 +6,7 @@ import transformers
 
 from quantlib.recipes import several
 
-from ..checkpoints import Checkpoint
+from .checkpoints import Checkpoint
 from .weights import read_weights
 
 

@@ -15,9 +15,9 @@ from torch import nn
 
 from quantlib.errors import unknown
 
-from ..checkpoints import Checkpoint
 from ..errors import Unavailable, first_line, missing_extra
 from . import mmcv_ops, openmmlab_weights
+from .checkpoints import Checkpoint
 from .weights import load_weights
 
 _SAMPLE_CLASSES = {"mmdet": "DetDataSample", "mmseg": "SegDataSample"}

@@ -13,9 +13,9 @@ from torch.nn import functional
 
 from quantlib.errors import unknown
 
-from ..checkpoints import Checkpoint
 from ..data.cityscapes import CLASS_NAMES
 from . import custom, openmmlab
+from .checkpoints import Checkpoint
 
 # SegFormer's published protocol on Cityscapes. Its hub processor would shrink each frame to 512x512.
 _CITYSCAPES_WINDOW = 1024

@@ -11,7 +11,7 @@ import pandas as pd
 
 from quantlib.files import write_text
 
-from ..intervals import difference
+from ..metrics.bootstrap import difference
 from ..settings import read_yaml
 from ..store import Result
 from . import figures, tables

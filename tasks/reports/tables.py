@@ -13,7 +13,7 @@ from tabulate import tabulate
 
 from quantlib.files import write_text
 
-from ..intervals import difference
+from ..metrics.bootstrap import difference
 from ..store import Result
 from . import frames
 from .formats import format_table

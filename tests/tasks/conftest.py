@@ -17,3 +17,9 @@ def here(tmp_path, monkeypatch):
 @pytest.fixture
 def colours(here):
     return colour_project()
+
+
+@pytest.fixture
+def table(colours):
+    # Too little memory for two models, so that each column is stored apart.
+    return [*colours, "table=table2", "eval.memory_gb=0"]

@@ -10,6 +10,8 @@ import torch
 import transformers
 from PIL import Image
 from safetensors.torch import save_file
+from scipy import stats
+from sklearn import metrics
 from torch import nn
 
 from quantlib_tasks import cli
@@ -113,3 +115,27 @@ def sentences(count, seed=0):
 def logits_of(model: nn.Module, *columns):
     """One sample at a time, with no padding."""
     return torch.cat([model(**tokenizer()(*texts, return_tensors="pt")).logits for texts in zip(*columns, strict=True)])
+
+
+def numbers(output):
+    return scores(output, "table2").drop(columns="select_seconds")
+
+
+ORACLES = {
+    "accuracy": metrics.accuracy_score,
+    "f1": metrics.f1_score,
+    "matthews": metrics.matthews_corrcoef,
+    "pearson": lambda a, b: stats.pearsonr(a, b).statistic,
+    "spearman": lambda a, b: stats.spearmanr(a, b).statistic,
+}
+LOCAL = ["model=hf", "model.name=model", "format=int8", "eval.resamples=20"]
+
+
+def write_glue(folder, lines, splits=("train", "dev")):
+    Path("data/glue", folder).mkdir(parents=True, exist_ok=True)
+    for split in splits:
+        Path("data/glue", folder, f"{split}.tsv").write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def as_csv(rows, mark=",", header=("text", "label")):
+    return "\n".join(mark.join(row) for row in [header, *rows]) + "\n"

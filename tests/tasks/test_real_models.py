@@ -8,9 +8,11 @@ import pytest
 import torch
 
 import quantlib as ql
-from quantlib_tasks import evaluation
+from quantlib_tasks.engine import evaluation
+from quantlib_tasks.engine.experiment import Experiment
+from quantlib_tasks.engine.tasks import build_task
 from quantlib_tasks.errors import Unavailable
-from quantlib_tasks.experiment import Experiment
+from quantlib_tasks.metrics.bootstrap import bootstrap_counts
 
 from ..quantlib.support import relative_error
 from ..quantlib.test_onnx import LEVELS, run_onnx
@@ -21,7 +23,7 @@ pytestmark = needs_real_data
 
 def task_for(*overrides):
     try:
-        return evaluation.build_task(Experiment.of(configure(f"data.root={SHARED / 'data'}", *overrides)))
+        return build_task(Experiment.of(configure(f"data.root={SHARED / 'data'}", *overrides)))
     except Unavailable as error:
         pytest.skip(str(error))
 
@@ -32,9 +34,7 @@ def task_for(*overrides):
 def test_fp32_scores(model, metric, expected):
     task = task_for(f"model={model}")
     [outcomes] = evaluation.outcomes_of(task, [])
-    assert task.score(outcomes, evaluation.bootstrap_counts(len(outcomes), 0))[metric] == pytest.approx(
-        [expected], abs=0.005
-    )
+    assert task.score(outcomes, bootstrap_counts(len(outcomes), 0))[metric] == pytest.approx([expected], abs=0.005)
 
 
 def quantizer_inputs(path, inputs):

@@ -10,7 +10,8 @@ from hydra import compose, initialize_config_module
 from PIL import Image
 from torch.utils._pytree import tree_map_only
 
-from quantlib_tasks.checkpoints import Checkpoint
+from quantlib_tasks.metrics.average_precision import Detections
+from quantlib_tasks.models.checkpoints import Checkpoint
 
 SHARED = Path(__file__).parents[3] / "shared"
 needs_real_data = pytest.mark.skipif(not (SHARED / "data").is_dir(), reason="needs the real data sets")
@@ -59,3 +60,9 @@ def evaluate(task, model=None):
         outcomes.update(zip(group, task.outcomes([samples[i] for i in group], batch, output, reference), strict=True))
     scores = task.score([outcomes[index] for index in range(len(samples))], np.ones((1, len(samples)), int))
     return {name: float(values[0]) for name, values in scores.items()}
+
+
+def detections(*rows):
+    """From rows of class, score and box."""
+    table = np.array([(class_, score, *box) for class_, score, box in rows]).reshape(-1, 6)
+    return Detections(table[:, 2:], table[:, 1], table[:, 0].astype(int))

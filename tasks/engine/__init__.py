@@ -1,0 +1,1 @@
+"""Turn settings into stored results: identify an experiment, plan its recipes, and evaluate them."""

@@ -1,0 +1,1 @@
+"""Scores from per-sample outcomes, for every bootstrap resample at once."""

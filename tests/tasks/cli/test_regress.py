@@ -1,0 +1,52 @@
+from pathlib import Path
+
+import pytest
+
+from quantlib import codecs, formats, launch, rewrite, rule
+from quantlib_tasks.cli import regress
+
+from ..runner_support import save_bert, sentences
+
+
+def flush_subnormals(monkeypatch):
+    simulate = codecs.simulate
+    monkeypatch.setattr(
+        codecs, "simulate", lambda x, format, *rest: simulate(x, formats.without_subnormals(format), *rest)
+    )
+
+
+def truncate(monkeypatch):
+    def toward_zero(x, format, scale, *_):
+        scaled = rule.clip(x / scale, grid := launch.grid_for(format, x))
+        step = rule.step_at(scaled, grid, grid.one)
+        return (scaled / step).trunc() * step * scale
+
+    monkeypatch.setattr(codecs, "simulate", toward_zero)
+
+
+def skip_one_input(monkeypatch):
+    """At run time only: the plan still lists the layer."""
+    rounded = rewrite.Quantizer.input
+    monkeypatch.setattr(
+        rewrite.Quantizer,
+        "input",
+        lambda self, x, axis: x if self.site.layer.endswith("attention.self.key") else rounded(self, x, axis),
+    )
+
+
+@pytest.mark.parametrize("fault", [flush_subnormals, truncate, skip_one_input])
+def test_the_regression_check_trips_on_each_fault(fault, here, monkeypatch, capsys):
+    save_bert("model")
+    Path("own.txt").write_text("\n".join(sentences(60)))
+    monkeypatch.setattr(regress, "CASES", {"hf": (["model.name=model", "data.path=own.txt"], ["e3m4"])})
+
+    def check(*arguments):
+        monkeypatch.setattr("sys.argv", ["regress", *arguments])
+        regress.main()
+
+    check("--update")
+    check()
+    assert "0 values moved" in capsys.readouterr().out
+    fault(monkeypatch)
+    with pytest.raises(SystemExit, match="beyond the tolerances"):
+        check()
