@@ -16,7 +16,8 @@ model:
   revision: null    # a hub commit, tag or branch
   checkpoint: null  # a local file or folder to use in place of the published weights
   url: null         # where the published weights are, if not on the hub
-  labels: null      # the class name of each output, if the checkpoint lacks them
+  sha256: null      # that file's checksum, or its first digits; null takes them from a name like net-1a2b3c4d.pth
+  labels: null      # the class name of each output; or sorted or numbers, for how the data's classes map to outputs
   image:            # preprocessing for a custom model; other models bring their own
     size: 224       # the side of a centre crop, [height, width] to stretch to, or null to leave as it is
     crop: 0.875     # the share of the short side that the centre crop keeps
@@ -30,7 +31,7 @@ data:
   source: ???
   root: ${oc.env:QUANTLIB_DATA,null}  # a folder of standard layouts
   path: null                          # your own image folder, or CSV, TSV, JSONL or plain text file
-  calibration_path: null              # the same for calibration; null holds samples out of `path`
+  calibration_path: null              # the same for calibration; null takes the training split, or part of `path`
   text: null                          # the one or two columns of text in your own file
   label: null                         # its column of labels
 
@@ -58,7 +59,7 @@ eval:
 
 glue:
   task: ${oc.select:model.glue_task,mrpc}
-  length: 128
+  length: null  # tokens kept of a text; null is 128 for GLUE, and all that the model takes for your own file
 
 lm:
   window: 1024

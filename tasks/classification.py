@@ -13,11 +13,22 @@ from torch import Tensor, nn
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .metrics import logits
-from .metrics.bootstrap import Scores
+from .metrics.bootstrap import Scores, column
 from .metrics.predictions import METRICS
 from .models import classifiers, labels
 from .models.checkpoints import Checkpoint
-from .task import Task
+from .task import Outcome, Task
+
+
+_IMAGENET_CLASSES = 1000
+
+
+def _imagenet_names() -> tuple[list[str], list[str]]:
+    """Each class's synset, and its name in words."""
+    from timm.data import ImageNetInfo
+
+    imagenet = ImageNetInfo()
+    return imagenet.label_names(), [text.split(",")[0] for text in imagenet.label_descriptions()]
 
 
 def _prepare(transform: Callable[[Image], Tensor], upright: bool, samples: list[Sample]) -> Tensor:
@@ -33,41 +44,37 @@ class Classification(Task):
         self.use(model)
         self.prepare = partial(_prepare, transform, splits.name != "imagenet")
         if splits.is_labelled:
-            if not names:
-                with torch.no_grad():
-                    width = self.predict(self.model, next(self.batches(splits.evaluation, [[0]]))).shape[1]
-                names = [str(output) for output in range(width)]
-            outputs = self._outputs_of_classes(labels.output_names(names, cfg.model.labels))
+            names = labels.output_names(names or [""] * self._count_outputs(), cfg.model.labels)
+            self.label_map = self._match_classes(names)
+            outputs = [self.label_map.outputs[name] for name in splits.class_names]
             self.labels = np.array([outputs[sample.label] for sample in splits.evaluation])
 
-    def _outputs_of_classes(self, names: list[str]) -> list[int]:
-        classes = self.splits.class_names
-        if (found := labels.by_name(classes, names)) is not None:
-            return found
-        if len(names) == 1000:
-            from timm.data import ImageNetInfo
+    @torch.no_grad()
+    def _count_outputs(self) -> int:
+        batch = next(self.batches(self.splits.evaluation, [[0]]))
+        return self.predict(self.model, batch).shape[1]
 
-            imagenet = ImageNetInfo()
-            for known in (imagenet.label_names(), [text.split(",")[0] for text in imagenet.label_descriptions()]):
-                if (found := labels.by_name(classes, known)) is not None:
+    def _match_classes(self, names: list[str]) -> labels.LabelMap:
+        classes, given = self.splits.class_names, self.cfg.model.labels
+        if len(names) == _IMAGENET_CLASSES and not given:
+            for known in (names, *_imagenet_names()):
+                if found := labels.by_name(classes, known):
                     return found
-        if len(classes) == len(names) and labels.are_placeholders(names):
-            return list(range(len(names)))  # sorted folders, as torchvision numbers them in training
-        raise labels.mismatch(classes, names)
+        return labels.match_folders(classes, self.splits.training_classes, names, given)
 
     def predict(self, model: nn.Module, batch: Tensor) -> Tensor:
-        output = model(batch)
+        output = model(batch.clone())  # a user's model may normalize in place
         output = getattr(output, "logits", output)
         if not isinstance(output, Tensor) or output.ndim != 2 or output.shape[1] < 2:
             raise ValueError(f"{self.cfg.model.label} must return (batch, classes) logits, for two classes or more.")
         return output
 
-    def outcomes(self, samples: list[Sample], batch: Any, output: Tensor, reference: Tensor) -> list[logits.Outcome]:
+    def outcomes(self, samples: list[Sample], batch: Any, output: Tensor, reference: Tensor) -> list[Outcome]:
         return logits.compare(output, reference)
 
-    def score(self, outcomes: list[logits.Outcome], counts: np.ndarray) -> Scores:
+    def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
         scores = {}
         if self.splits.is_labelled:
-            predictions = np.array([outcome.prediction for outcome in outcomes])
+            predictions = column(outcomes, "prediction")
             scores["top1"] = 100 * METRICS["accuracy"](self.labels, predictions, counts)
         return scores | logits.fidelity(outcomes, counts)

@@ -6,8 +6,9 @@ from pathlib import Path
 
 from PIL import Image
 
+from .data.images import size_of
 from .data.splits import Sample
-from .models.labels import are_placeholders, plain_name
+from .models.labels import LabelMap, are_placeholders, plain_name
 from .task import Task
 
 UNMATCHED = -1
@@ -18,7 +19,7 @@ class DenseTask(Task):
         """Only images of one size share a batch, since padding would make the scores depend on the batch size."""
         if self.batch_size == 1:
             return super().groups(samples)
-        sizes = [_size(sample.input) for sample in samples]
+        sizes = [size_of(sample.input) for sample in samples]
         order = sorted(range(len(samples)), key=sizes.__getitem__)
         runs = [list(run) for _, run in groupby(order, sizes.__getitem__)]
         return [run[start : start + self.batch_size] for run in runs for start in range(0, len(run), self.batch_size)]
@@ -29,14 +30,16 @@ class DenseTask(Task):
         By name if possible. `conventional` is the usual order for a model with this many classes, and serves when
         the model's names are placeholders, or mostly agree with that order.
         """
+        if isinstance(self.cfg.model.labels, str):
+            raise ValueError("For detection and segmentation, model.labels is a list that names each output.")
         known = {plain_name(name): index for index, name in enumerate(self.splits.class_names) if name}
         by_name = [known.get(plain_name(name), UNMATCHED) for name in names]
         if set(known.values()) <= set(by_name):
-            return by_name
+            return self._recorded(by_name, "by name")
         if conventional is not None:
             agreeing = sum(ours == usual != UNMATCHED for ours, usual in zip(by_name, conventional, strict=False))
             if 2 * agreeing > len(known) or are_placeholders(names):
-                return list(conventional)
+                return self._recorded(conventional, "in the usual order")
         lacking = next(self.splits.class_names[index] for index in known.values() if index not in by_name)
         raise ValueError(
             f"{self.cfg.model.label} has no class named {lacking!r}, which {self.splits.name} has. "
@@ -44,9 +47,8 @@ class DenseTask(Task):
         )
 
 
-def _size(path: Path) -> tuple[int, int]:
-    try:
-        with Image.open(path) as image:
-            return image.size
-    except (OSError, SyntaxError, Image.DecompressionBombError):
-        return 0, 0  # decoding it will say what is wrong
+    def _recorded(self, classes: Sequence[int], rule: str) -> list[int]:
+        names = dict(enumerate(self.splits.class_names))
+        outputs = {names[class_]: output for output, class_ in enumerate(classes) if names.get(class_)}
+        self.label_map = LabelMap(outputs, rule)
+        return list(classes)

@@ -1,4 +1,6 @@
-"""Failures that a table tells apart."""
+"""Failures that a table tells apart, and the parts of one-line messages."""
+
+from collections.abc import Sequence
 
 
 class Unavailable(ValueError):
@@ -11,3 +13,8 @@ def first_line(error: BaseException) -> str:
 
 def missing_extra(feature: str, extra: str) -> Unavailable:
     return Unavailable(f"{feature} needs an extra: pip install 'quantlib-fp8[{extra}]'")
+
+
+def listed(names: Sequence[str], shown: int = 4) -> str:
+    first = ", ".join(names[:shown])
+    return f"{first} and {len(names) - shown:,} more" if len(names) > shown else first

@@ -16,20 +16,14 @@ from .data.cityscapes import IGNORED, read_train_ids
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .dense import UNMATCHED, DenseTask
-from .metrics.bootstrap import Scores, mean
+from .metrics.bootstrap import Scores, column, mean
 from .metrics.logits import kl_divergence
 from .models import segmenters
+from .task import Outcome
 from .models.checkpoints import Checkpoint
 
 # Logits are compared in strips of this many rows, which keeps the temporaries in cache.
 _STRIP_ROWS = 16
-
-
-@dataclass(frozen=True)
-class Outcome:
-    pixels: np.ndarray | None  # for each class, how many are correct, labelled and predicted
-    agreement: float
-    kl: float
 
 
 def _prepare(preprocess: Callable[[list[Image]], dict[str, Any]], samples: list[Sample]) -> dict[str, Any]:
@@ -50,6 +44,7 @@ def _best_class(logits: Tensor) -> Tensor:
 
 
 def _count_pixels(logits: Tensor, label: Tensor) -> np.ndarray:
+    """For each class, how many pixels are correct, labelled and predicted."""
     if logits.shape[1:] != label.shape:
         logits = functional.interpolate(logits[None].float(), label.shape, mode="bilinear")[0]
     classes = len(logits)
@@ -61,8 +56,6 @@ def _count_pixels(logits: Tensor, label: Tensor) -> np.ndarray:
 
 def _compare(logits: Tensor, reference: Tensor) -> tuple[float, float]:
     """The share of pixels that keep their class, and their mean KL."""
-    if logits is reference:
-        return 1.0, 0.0
     rows = _STRIP_ROWS if logits.is_cpu else logits.shape[1]
     strips = list(zip(logits.split(rows, 1), reference.split(rows, 1), strict=True))
     same = sum((_best_class(ours) == _best_class(theirs)).sum().item() for ours, theirs in strips)
@@ -78,8 +71,13 @@ class Segmentation(DenseTask):
         self.prepare = partial(_prepare, self.segmenter)
         self.protocol = self.segmenter.protocol()
         self.class_names = cfg.model.labels or self.segmenter.class_names
-        if splits.is_labelled and self.class_names:
-            self._channels(len(self.class_names))  # fail before calibration rather than after it
+        if splits.is_labelled:
+            self.channels = self._channels(len(self.segmenter.class_names) or self._count_outputs())
+
+    @torch.no_grad()
+    def _count_outputs(self) -> int:
+        batch = next(self.batches(self.splits.evaluation, [[0]]))
+        return self.segmenter.predict(self.model, batch).shape[1]
 
     def _channels(self, outputs: int) -> list[int]:
         """The output that scores each of the data's classes."""
@@ -96,8 +94,9 @@ class Segmentation(DenseTask):
         logits = self.segmenter.predict(model, batch)
         if not self.splits.is_labelled:
             return logits
-        channels = self._channels(logits.shape[1])
-        return logits[:, : len(channels)] if channels == list(range(len(channels))) else logits[:, channels]
+        if self.channels == list(range(len(self.channels))):
+            return logits[:, : len(self.channels)]  # a view, where indexing would copy
+        return logits[:, self.channels]
 
     def calibrate_on(self, model: nn.Module, batch: Any) -> Any:
         return self.segmenter.run_layers(model, batch)
@@ -106,16 +105,18 @@ class Segmentation(DenseTask):
         outcomes = []
         for index, logits in enumerate(output):
             pixels = _count_pixels(logits, batch["labels"][index]) if batch["labels"] else None
-            outcomes.append(Outcome(pixels, *_compare(logits, logits if output is reference else reference[index])))
+            agreement, kl = (1.0, 0.0) if output is reference else _compare(logits, reference[index])
+            outcomes.append({"pixels": pixels, "agreement": agreement, "kl": kl})
         return outcomes
 
     def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
         scores = {}
-        if pixels := [outcome.pixels for outcome in outcomes if outcome.pixels is not None]:
-            correct, labelled, predicted = counts @ np.stack(pixels, 1).astype(np.float64)
+        if self.splits.is_labelled:
+            pixels = np.stack([outcome["pixels"] for outcome in outcomes], 1)
+            correct, labelled, predicted = counts @ pixels.astype(np.float64)
             iou = correct / np.maximum(labelled + predicted - correct, 1)  # 0 for a class that the labels lack
             scores["miou"] = 100 * iou.sum(1) / np.maximum((labelled > 0).sum(1), 1)
             scores["pixel_accuracy"] = 100 * correct.sum(1) / np.maximum(labelled.sum(1), 1)
-        scores["agreement"] = 100 * mean([outcome.agreement for outcome in outcomes], counts)
-        scores["kl"] = mean([outcome.kl for outcome in outcomes], counts)
+        scores["agreement"] = 100 * mean(column(outcomes, "agreement"), counts)
+        scores["kl"] = mean(column(outcomes, "kl"), counts)
         return scores

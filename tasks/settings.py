@@ -18,6 +18,7 @@ from quantlib_conf.format import register
 
 CONF = Path(quantlib_conf.__file__).parent
 TASKS = ("classification", "detection", "segmentation", "text", "perplexity")
+_PATHS = ("data.root", "data.path", "data.calibration_path", "model.checkpoint", "weights")
 _CHOICES = {
     "dtype": ("float32", "float16", "bfloat16"),
     "model.library": ("timm", "transformers", "openmmlab", "custom"),
@@ -33,7 +34,7 @@ _COUNTS = {
     "eval.limit": (1, 10**9, True),
     "eval.batch_size": (1, 2**16, True),
     "eval.resamples": (1, 10**5, False),
-    "glue.length": (4, 2**20, False),
+    "glue.length": (4, 2**20, True),
     "lm.limit": (1, 10**9, True),
     "lm.samples": (1, 10**7, True),
     "lm.window": (2, 2**20, False),
@@ -71,28 +72,51 @@ def model_options(model: str) -> dict[str, Any]:
 
 
 def check(cfg: DictConfig) -> None:
-    for key in ("model.name", "model._target_"):
-        if OmegaConf.is_missing(cfg.model, key.removeprefix("model.")):
-            raise ValueError(f"This model needs {key}=...")
+    for key in ("name", "_target_"):
+        if OmegaConf.is_missing(cfg.model, key):
+            raise ValueError(f"This model needs model.{key}=...")
+    _check_choices(cfg)
+    _check_numbers(cfg)
+    for key in _PATHS:
+        if value := OmegaConf.select(cfg, key):
+            _check_path(key, Path(str(value)).expanduser())
+    for key in ("text", "label"):
+        if cfg.data[key] is not None and not (cfg.data.path or cfg.data.calibration_path):
+            raise ValueError(f"data.{key} names a column of your own file, so it needs data.path=FILE.")
+
+
+def _check_choices(cfg: DictConfig) -> None:
     for key, choices in _CHOICES.items():
         if (value := OmegaConf.select(cfg, key)) not in choices:
             raise unknown(key, value, filter(None, choices))
-    for key, (least, most, is_optional) in _COUNTS.items():
-        value = OmegaConf.select(cfg, key)
-        if not (value is None and is_optional) and not (type(value) is int and least <= value <= most):
-            raise ValueError(f"{key} must be a whole number from {least} to {most:,}, not {value!r}.")
-    if not isinstance(cfg.eval.memory_gb, int | float):
-        raise ValueError(f"eval.memory_gb must be a number, not {cfg.eval.memory_gb!r}.")
     if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d+)?", str(cfg.device)):
         raise unknown("device", cfg.device, ("auto", "cpu", "cuda", "cuda:0", "mps", "xpu"))
     for kind in exports(cfg):
         if kind not in EXPORTS:
             raise unknown("export", kind, EXPORTS)
-    for key in ("data.root", "data.path", "data.calibration_path", "model.checkpoint", "weights"):
-        if (value := OmegaConf.select(cfg, key)) and not (path := Path(str(value)).expanduser()).exists():
-            siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
-            nearest = get_close_matches(str(path), siblings, n=1, cutoff=0.85)
-            raise ValueError(f"{key}: nothing at {path}." + "".join(f" Did you mean {other}?" for other in nearest))
+    labels = cfg.model.labels
+    if not OmegaConf.is_list(labels) and labels not in (None, "sorted", "numbers"):
+        raise ValueError(f"model.labels must be a list of names in brackets, sorted or numbers, not {labels!r}.")
+
+
+def _check_numbers(cfg: DictConfig) -> None:
+    for key, (least, most, is_optional) in _COUNTS.items():
+        value = OmegaConf.select(cfg, key)
+        if value is None and is_optional:
+            continue
+        if type(value) is not int or not least <= value <= most:
+            raise ValueError(f"{key} must be a whole number from {least} to {most:,}, not {value!r}.")
+    if not isinstance(cfg.eval.memory_gb, int | float):
+        raise ValueError(f"eval.memory_gb must be a number, not {cfg.eval.memory_gb!r}.")
+
+
+def _check_path(key: str, path: Path) -> None:
+    if path.exists():
+        return
+    siblings = [str(other) for other in path.parent.iterdir()] if path.parent.is_dir() else []
+    nearest = get_close_matches(str(path), siblings, n=1, cutoff=0.85)
+    hint = f" Did you mean {nearest[0]}?" if nearest else ""
+    raise ValueError(f"{key}: nothing at {path}.{hint}")
 
 
 def exports(cfg: DictConfig) -> list[str]:

@@ -16,6 +16,11 @@ from torch.utils.data import DataLoader
 from .data.splits import Sample, Splits
 from .metrics.bootstrap import Scores
 from .models.checkpoints import Checkpoint
+from .models.labels import LabelMap
+
+# What is kept of one sample. It is saved as it is made, so it holds only numbers, arrays, None and more such dicts.
+Outcome = dict[str, Any]
+_MAX_WORKERS = 16
 
 
 class Task(ABC):
@@ -33,6 +38,8 @@ class Task(ABC):
         self.batch_size: int = cfg.eval.batch_size or self.batch_sizes[device.type != "cpu"]
         # Whatever else decides the scores, such as the input size. It is stored with each result.
         self.protocol: dict[str, Any] = {}
+        self.notes = list(splits.notes)
+        self.label_map: LabelMap | None = None
 
     def use(self, model: nn.Module) -> None:
         self.model = model.to(self.device, self.dtype).eval().requires_grad_(False)
@@ -42,47 +49,55 @@ class Task(ABC):
         """Run `model`, the float one or a quantized copy, on a batch that it must leave unchanged."""
 
     @abstractmethod
-    def outcomes(self, samples: list[Sample], batch: Any, output: Any, reference: Any) -> Sequence[Any]:
+    def outcomes(self, samples: list[Sample], batch: Any, output: Any, reference: Any) -> list[Outcome]:
         """One small record per sample, from `predict`'s result and the float model's."""
 
     @abstractmethod
-    def score(self, outcomes: list[Any], counts: np.ndarray) -> Scores:
+    def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
         """Each metric for each row of `counts`, which says how often each evaluation sample is drawn.
 
-        Row 0 is all ones. Metrics that need labels come first, and are left out where there are none.
+        Rows must not affect each other, since they come a block at a time.
+        Metrics that need labels come first, and are left out where there are none.
         """
 
     def calibrate_on(self, model: nn.Module, batch: Any) -> Any:
         """Like `predict`, for a caller that needs no result."""
         return self.predict(model, batch)
 
-    def order(self, samples: list[Sample]) -> list[int]:
-        """The order in which samples are cheapest to batch."""
-        return list(range(len(samples)))
-
     def groups(self, samples: list[Sample]) -> list[list[int]]:
-        order = self.order(samples)
-        return [order[start : start + self.batch_size] for start in range(0, len(order), self.batch_size)]
+        """The positions in `samples` that make up each batch."""
+        positions = list(range(len(samples)))
+        return [positions[start : start + self.batch_size] for start in range(0, len(samples), self.batch_size)]
 
     def batches(self, samples: list[Sample], groups: list[list[int]]) -> Iterator[Any]:
         """A batch on the device for each group of positions in `samples`."""
-        workers = self.cfg.workers
-        if workers is None:
-            cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-            workers = min(cores // 4 if self.device.type == "cpu" else cores - 1, 16, len(groups) // 4)
         loader: DataLoader[Any] = DataLoader(
             samples,  # type: ignore[arg-type]
             batch_sampler=groups,
             collate_fn=partial(_or_error, self.prepare),
-            num_workers=workers if self.decodes_images else 0,
+            num_workers=self._workers(len(groups)),
         )
         for batch in loader:
             if isinstance(batch, ValueError):
                 raise batch
             yield tree_map_only(Tensor, self._place, batch)
 
+    def _workers(self, batches: int) -> int:
+        if not self.decodes_images:
+            return 0
+        if self.cfg.workers is not None:
+            return self.cfg.workers
+        spare = _cores() // 4 if self.device.type == "cpu" else _cores() - 1
+        return min(spare, _MAX_WORKERS, batches // 4)
+
     def _place(self, x: Tensor) -> Tensor:
         return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
+
+
+def _cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
 
 
 def _or_error(prepare: Callable[[list[Sample]], Any], samples: list[Sample]) -> Any:

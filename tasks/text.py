@@ -12,16 +12,24 @@ from torch import Tensor, nn
 from .data import glue
 from .data.splits import Sample, Splits
 from .metrics import logits
-from .metrics.bootstrap import Scores
+from .metrics.bootstrap import Scores, column
 from .metrics.predictions import METRICS
 from .models import hf, labels
 from .models.checkpoints import Checkpoint
-from .task import Task
+from .task import Outcome, Task
+
+# A batch of texts that are longer than this has fewer of them, so that it takes no more memory.
+_USUAL_TOKENS = 512
 
 
-def tokenize(tokenizer: Any, length: int, samples: list[Sample]) -> dict[str, Tensor]:
-    columns = map(list, zip(*(sample.input for sample in samples), strict=True))
-    return dict(tokenizer(*columns, truncation=True, max_length=length, padding=True, return_tensors="pt"))
+def _columns(samples: list[Sample]) -> list[list[str]]:
+    """The texts, or the first and the second texts of pairs."""
+    return [list(texts) for texts in zip(*(sample.input for sample in samples), strict=True)]
+
+
+def tokenize(tokenizer: Any, length: int | None, samples: list[Sample]) -> dict[str, Tensor]:
+    options = {"truncation": length is not None, "max_length": length, "padding": True, "return_tensors": "pt"}
+    return dict(tokenizer(*_columns(samples), **options))
 
 
 class TextTask(Task):
@@ -36,14 +44,37 @@ class TextTask(Task):
             model.config.pad_token_id = self.tokenizer.pad_token_id
         self.tokenizer.padding_side = "right"
         self.use(model)
-        self.protocol = {"length": min(self.cfg.glue.length, self.tokenizer.model_max_length)}
-        self.prepare = partial(tokenize, self.tokenizer, self.protocol["length"])
+        self.length = self._kept_length()
+        self.prepare = partial(tokenize, self.tokenizer, self.length)
+        self._note_cut_texts()
 
-    def order(self, samples: list[Sample]) -> list[int]:
+    def _kept_length(self) -> int | None:
+        wanted = self.cfg.glue.length
+        if wanted is None and self.splits.name.startswith("glue/"):
+            wanted = glue.LENGTH
+        limits = wanted, hf.longest_text(self.model, self.tokenizer)
+        return min(filter(None, limits), default=None)
+
+    def _note_cut_texts(self) -> None:
+        samples = self.splits.evaluation
+        cut = sum(count > self.length for count in self._token_counts(samples)) if self.length else 0
+        self.protocol = {"length": self.length, "texts_cut": cut}
+        if cut:
+            self.notes.append(f"{cut:,} of {len(samples):,} texts were cut at {self.length:,} tokens.")
+
+    def _token_counts(self, samples: list[Sample]) -> list[int]:
+        return [len(tokens) for tokens in self.tokenizer(*_columns(samples), verbose=False).input_ids]
+
+    def groups(self, samples: list[Sample]) -> list[list[int]]:
         """By length, which leaves little padding."""
-        columns = map(list, zip(*(sample.input for sample in samples), strict=True))
-        tokens = self.tokenizer(*columns, truncation=True, max_length=self.protocol["length"]).input_ids
-        return sorted(range(len(samples)), key=lambda index: len(tokens[index]))
+        lengths = np.minimum(self._token_counts(samples), self.length or np.inf)
+        groups: list[list[int]] = []
+        for index in np.argsort(lengths, kind="stable").tolist():
+            room = self.batch_size * _USUAL_TOKENS // max(lengths[index], _USUAL_TOKENS)
+            if not groups or len(groups[-1]) >= room:
+                groups.append([])
+            groups[-1].append(index)
+        return groups
 
 
 class TextClassification(TextTask):
@@ -52,49 +83,61 @@ class TextClassification(TextTask):
         self.load(transformers.AutoModelForSequenceClassification, checkpoint)
         names = hf.class_names(self.model)
         self.is_regression = len(names) == 1
-        self.glue_task = glue.TASKS.get(splits.name.removeprefix("glue/")) if splits.name.startswith("glue/") else None
-        if splits.is_labelled:
+        self.glue_task = glue.TASKS[splits.name.removeprefix("glue/")] if splits.name.startswith("glue/") else None
+        if not splits.is_labelled:
+            return
+        if self.glue_task and len(names) != (needed := len(splits.class_names) or 1):
+            raise ValueError(f"{splits.name} needs {needed} outputs, but the model has {len(names)}.")
+        self.labels = np.array([sample.label for sample in splits.evaluation])
+        if self.is_regression:
+            self.labels = self._regression_targets(names)
+        else:
             published_order = (cfg.model.get("output_orders") or {}).get(checkpoint.name)
-            self.targets = targets = self._targets(labels.output_names(names, cfg.model.labels or published_order))
-            self.labels = np.array([targets[sample.label] if targets else sample.label for sample in splits.evaluation])
+            self.label_map = self._match_classes(labels.output_names(names, cfg.model.labels or published_order))
+            self.output_of_class = np.array([self.label_map.outputs[name] for name in splits.class_names])
 
-    def _targets(self, names: list[str]) -> list[float] | list[int]:
-        """What the model should give for each of the data's classes."""
+    def _regression_targets(self, names: list[str]) -> np.ndarray:
+        """A user's file gives its numbers as the names of classes."""
+        if self.glue_task:
+            return self.labels
+        try:
+            return np.array([float(name) for name in self.splits.class_names])[self.labels]
+        except ValueError:
+            raise labels.mismatch(self.splits.class_names, names) from None
+
+    def _match_classes(self, names: list[str]) -> labels.LabelMap:
         classes = self.splits.class_names
-        if self.is_regression and not (self.glue_task and classes):
-            try:
-                return [float(name) for name in classes]
-            except ValueError:
-                raise labels.mismatch(classes, names) from None
-        if self.glue_task and len(classes) != len(names):
-            raise ValueError(f"{self.splits.name} needs {len(classes) or 1} outputs, but the model has {len(names)}.")
-        if (found := labels.by_name(classes, names)) is not None:
-            return found
         # Binary GLUE checkpoints agree on an order; MNLI's do not.
         if self.glue_task and len(names) == 2 and labels.are_placeholders(names):
-            return [0, 1]
-        raise labels.mismatch(classes, names)
+            return labels.LabelMap({name: output for output, name in enumerate(classes)}, "in GLUE's order")
+        return labels.match_labels(classes, names, self.cfg.model.labels)
 
     def predict(self, model: nn.Module, batch: Any) -> Tensor:
         return model(**batch).logits
 
-    def outcomes(self, samples: list[Sample], batch: Any, output: Tensor, reference: Tensor) -> list[logits.Outcome]:
+    def outcomes(self, samples: list[Sample], batch: Any, output: Tensor, reference: Tensor) -> list[Outcome]:
         return logits.compare(output, reference)
 
-    def score(self, outcomes: list[logits.Outcome], counts: np.ndarray) -> Scores:
-        scores: Scores = {}
-        if self.splits.is_labelled:
-            truth, predictions = self.labels, np.array([outcome.prediction for outcome in outcomes])
-            metrics: tuple[str, ...] = ("pearson", "spearman") if self.is_regression else ("accuracy",)
-            if self.glue_task and not self.is_regression:
-                # F1 is about GLUE's positive class, wherever the model has it.
-                truth = np.array([sample.label for sample in self.splits.evaluation])
-                predictions, metrics = np.argsort(self.targets)[predictions], self.glue_task.metrics
-            parts = np.array([sample.part for sample in self.splits.evaluation])
-            for part in np.unique(parts):
-                for metric in metrics:
-                    value = METRICS[metric](truth, predictions, counts * (parts == part))
-                    scores[f"{metric}_{part}" if part else metric] = 100 * value
-            if self.glue_task and len(scores) > 1:
-                scores = {"glue_score": np.mean(list(scores.values()), 0), **scores}
+    def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
+        scores = self._against_labels(column(outcomes, "prediction"), counts) if self.splits.is_labelled else {}
         return scores | logits.fidelity(outcomes, counts, self.is_regression)
+
+    def _against_labels(self, predictions: np.ndarray, counts: np.ndarray) -> Scores:
+        truth = self.labels
+        metrics: tuple[str, ...]
+        if self.is_regression:
+            metrics = ("pearson", "spearman")
+        elif self.glue_task:
+            # F1 is about GLUE's positive class, wherever the model has it.
+            predictions, metrics = np.argsort(self.output_of_class)[predictions], self.glue_task.metrics
+        else:
+            truth, metrics = self.output_of_class[truth], ("accuracy",)
+        scores: Scores = {}
+        parts = np.array([sample.part for sample in self.splits.evaluation])
+        for part in np.unique(parts):
+            for metric in metrics:
+                name = f"{metric}_{part}" if part else metric
+                scores[name] = 100 * METRICS[metric](truth, predictions, counts * (parts == part))
+        if self.glue_task and len(scores) > 1:
+            return {"glue_score": np.mean(list(scores.values()), 0), **scores}
+        return scores

@@ -1,12 +1,14 @@
 """Cityscapes in its download layout."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from omegaconf import DictConfig
 from PIL import Image
 
-from .splits import Sample, Splits, draw_calibration, draw_evaluation, find, list_images
+from .folders import find, list_images
+from .splits import Sample, Splits, draw_evaluation
 
 # The labelId of each scored class, in the order of the trainIds.
 _LABEL_IDS = {
@@ -50,17 +52,11 @@ def read_train_ids(path: Path) -> np.ndarray:
     return train_ids.take(label_ids, mode="clip")
 
 
-def _frames(folder: Path) -> list[Path]:
-    if not (frames := list_images(folder)):
-        raise ValueError(f"{folder} has no images.")
-    return frames
-
-
-def read(cfg: DictConfig, root: str) -> Splits:
+def read(cfg: DictConfig, root: str, calibration: Sequence[Sample] = ()) -> Splits:
     images, labels = (find(root, "cityscapes", kind, "val") for kind in ("leftImg8bit", "gtFine"))
     evaluation = []
-    for frame in draw_evaluation(_frames(images), cfg):
+    for frame in map(Path, draw_evaluation(list_images(images).images, cfg)):
         name = f"{frame.stem.removesuffix('_leftImg8bit')}_gtFine_labelIds.png"
-        evaluation.append(Sample(frame, find(labels, *frame.relative_to(images).parent.parts, name)))
-    training = _frames(find(root, "cityscapes", "leftImg8bit", "train"))
-    return Splits("cityscapes", [Sample(frame) for frame in draw_calibration(training, cfg)], evaluation, CLASS_NAMES)
+        evaluation.append(Sample(images / frame, find(labels, *frame.parent.parts, name)))
+    calibration = calibration or list_images(find(root, "cityscapes", "leftImg8bit", "train")).calibration(cfg)
+    return Splits("cityscapes", list(calibration), evaluation, CLASS_NAMES)

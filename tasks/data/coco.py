@@ -3,23 +3,23 @@
 import json
 import os
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig
 
 from ..errors import first_line
-from .splits import IMAGE_SUFFIXES, Sample, Splits, draw_calibration, draw_evaluation, find
-from .textfile import read_text
+from .boxes import Annotation
+from .folders import find, list_images
+from .splits import Sample, Splits, draw_evaluation
+from .textfile import read_file
 
 # Ten of the ids up to 90 were never annotated.
 CATEGORY_IDS = tuple(id_ for id_ in range(1, 91) if id_ not in (12, 26, 29, 30, 45, 66, 68, 69, 71, 83))
 
 # Three quarters of the file, and of the time to parse it.
 _POLYGONS = re.compile(r'"segmentation":\s*\[[^"}]*\]')
-
-# Category id, left, top, width, height, and whether it is a crowd. A sample's label is a tuple of these.
-Annotation = tuple[int, float, float, float, float, bool]
 
 
 def _parse(document: Any, folder: Path) -> tuple[list[Sample], tuple[str, ...]]:
@@ -39,18 +39,9 @@ def _parse(document: Any, folder: Path) -> tuple[list[Sample], tuple[str, ...]]:
     return samples, tuple(names.get(id_, "") for id_ in range(max(names) + 1))
 
 
-def _calibration(cfg: DictConfig, folder: Path) -> list[Sample]:
-    # Names only: making and sorting 118,287 Paths, as list_images does, takes over a second.
-    suffixes = tuple(IMAGE_SUFFIXES)
-    names = sorted(name for name in os.listdir(folder) if name.lower().endswith(suffixes) and name[0] != ".")  # noqa: PTH208
-    if not names:
-        raise ValueError(f"{folder} has no images to calibrate on.")
-    return [Sample(folder / name) for name in draw_calibration(names, cfg)]
-
-
-def read(cfg: DictConfig, root: str) -> Splits:
+def read(cfg: DictConfig, root: str, calibration: Sequence[Sample] = ()) -> Splits:
     path, folder = find(root, "coco", "annotations", "instances_val2017.json"), find(root, "coco", "val2017")
-    text = read_text(path)
+    text = read_file(path).text
     try:
         samples, class_names = _parse(json.loads(_POLYGONS.sub('"segmentation": null', text)), folder)
     except (ValueError, KeyError, TypeError) as error:
@@ -59,4 +50,5 @@ def read(cfg: DictConfig, root: str) -> Splits:
     evaluation = [samples[index] for index in sorted(draw_evaluation(range(len(samples)), cfg))]
     if missing := [sample.input for sample in evaluation if not sample.input.is_file()]:
         raise ValueError(f"{path} lists {missing[0]}, which is missing ({len(missing)} in all).")
-    return Splits("coco", _calibration(cfg, find(root, "coco", "train2017")), evaluation, class_names)
+    calibration = calibration or list_images(find(root, "coco", "train2017")).calibration(cfg)
+    return Splits("coco", list(calibration), evaluation, class_names)

@@ -1,5 +1,6 @@
 """GLUE, from its TSV files or from the hub."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,8 +8,10 @@ from omegaconf import DictConfig
 
 from quantlib.errors import unknown
 
-from .splits import Sample, Splits, draw_calibration, draw_evaluation, find, from_hub
-from .textfile import read_rows
+from .folders import find
+from .hub import from_hub
+from .splits import Sample, Splits, draw_calibration, draw_evaluation
+from .textfile import read_file, read_rows
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class GlueTask:
     parts: tuple[str, ...] = ("",)
 
 
+LENGTH = 128  # the tokens of a text that published scores keep
 _PAIR = ("sentence1", "sentence2")
 _ENTAILMENT = ("entailment", "not_entailment")
 TASKS = {
@@ -66,35 +70,42 @@ def _parse_label(value: Any, task: GlueTask, source: object) -> float | int:
     if text in task.class_names:
         return task.class_names.index(text)
     try:
-        return list(range(len(task.class_names))).index(float(text)) if task.class_names else float(text)  # type: ignore[arg-type]
+        number = float(text)
+        if not task.class_names:
+            return number
+        return range(len(task.class_names)).index(number)  # type: ignore[arg-type]
     except ValueError:
         raise ValueError(f"{source} has the label {value!r}, which {task.folder} does not use.") from None
 
 
+def _from_hub(name: str, part: str, training: bool) -> Iterator[Sample]:
+    split = "train" if training else f"validation_{part}".rstrip("_")
+    table = from_hub("nyu-mll/glue", name, split=split)
+    columns = [column for column in table.column_names if column not in ("label", "idx")]
+    for row in table.to_list():
+        yield Sample(tuple(row[column] for column in columns), _parse_label(row["label"], TASKS[name], split), part)
+
+
+def _from_file(task: GlueTask, root: str, part: str, training: bool) -> Iterator[Sample]:
+    split = "train" if training else f"dev_{part}".rstrip("_")
+    path = find(root, "glue", task.folder, f"{split}.tsv")
+    # The test split's files have the text columns alone.
+    for row in read_rows(read_file(path), [task.text_columns], header=task.header, literal_quotes=True):
+        label = _parse_label(row.get(task.label_column, ""), task, path)
+        yield Sample(tuple(row[column] for column in task.text_columns), label, part)
+
+
 def read_split(name: str, root: str | None, *, training: bool) -> list[Sample]:
     """The training or validation rows, from under `root`, or from the hub if that is None."""
-    task, samples = TASKS[name], []
+    task = TASKS[name]
+    samples: list[Sample] = []
     for part in ("",) if training else task.parts:
-        suffix = f"_{part}" if part else ""
-        source: object
-        if root is None:
-            source = split = "train" if training else f"validation{suffix}"
-            table = from_hub("nyu-mll/glue", name, split=split)
-            rows, label_column = table.to_list(), "label"
-            text_columns = tuple(column for column in table.column_names if column not in ("label", "idx"))
-        else:
-            source = path = find(root, "glue", task.folder, "train.tsv" if training else f"dev{suffix}.tsv")
-            text_columns, label_column = task.text_columns, task.label_column
-            # The test split's files have the text columns alone.
-            rows = read_rows(path, [text_columns], header=task.header, literal_quotes=True)
-        for row in rows:
-            label = _parse_label(row.get(label_column, ""), task, source)
-            samples.append(Sample(tuple(row[column] for column in text_columns), label, part))
+        samples += _from_file(task, root, part, training) if root else _from_hub(name, part, training)
     return samples
 
 
-def read(cfg: DictConfig, root: str | None) -> Splits:
+def read(cfg: DictConfig, root: str | None, calibration: Sequence[Sample] = ()) -> Splits:
     name = task_name(cfg.glue.task)
     evaluation = draw_evaluation(read_split(name, root, training=False), cfg)
-    calibration = draw_calibration(read_split(name, root, training=True), cfg)
-    return Splits(f"glue/{name}", calibration, evaluation, TASKS[name].class_names)
+    calibration = calibration or draw_calibration(read_split(name, root, training=True), cfg)
+    return Splits(f"glue/{name}", list(calibration), evaluation, TASKS[name].class_names)

@@ -1,5 +1,6 @@
 """The embedded sample: photos that our dependencies ship, and sentences written for this project. It has no labels."""
 
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -28,13 +29,19 @@ def _photo(name: str) -> Sample:
     return Sample(Path(spec.origin).parent / folder / name)
 
 
-def read(cfg: DictConfig, task: str) -> Splits:
+def read(cfg: DictConfig, task: str, calibration: Sequence[Sample] = ()) -> Splits:
+    embedded, evaluation = _halves(task)
+    calibration = calibration or embedded[: cfg.calibration.samples]
+    return Splits("sample", list(calibration), evaluation[: cfg.eval.limit])
+
+
+def _halves(task: str) -> list[list[Sample]]:
+    """The samples to calibrate on, then those to evaluate on."""
     sentences = Path(__file__).with_name("sentences.txt").read_text(encoding="utf-8").splitlines()
+    halves = sentences[::2], sentences[1::2]
     if task == "perplexity":
-        return Splits("sample", [Sample(" ".join(sentences[::2]))], [Sample(" ".join(sentences[1::2]))])
+        return [[Sample(" ".join(half))] for half in halves]
     if task == "text":
-        calibration, evaluation = ([Sample((sentence,)) for sentence in sentences[half::2]] for half in (0, 1))
-    else:
-        count = None if task == "classification" else _DENSE_PHOTOS
-        calibration, evaluation = ([*map(_photo, names[:count])] for names in (_CALIBRATION_PHOTOS, _EVALUATION_PHOTOS))
-    return Splits("sample", calibration[: cfg.calibration.samples], evaluation[: cfg.eval.limit])
+        return [[Sample((sentence,)) for sentence in half] for half in halves]
+    count = None if task == "classification" else _DENSE_PHOTOS
+    return [[_photo(name) for name in names[:count]] for names in (_CALIBRATION_PHOTOS, _EVALUATION_PHOTOS)]

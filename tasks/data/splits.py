@@ -3,20 +3,20 @@
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
 
 from omegaconf import DictConfig
 
-from ..errors import Unavailable
+from .. import digests
 
 T = TypeVar("T")
-IMAGE_SUFFIXES = {".jpeg", ".jpg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".gif", ".ppm", ".jfif", ".avif", ".heic"}
 
 
 @dataclass(frozen=True)
 class Sample:
-    """Plain data only, since the result store hashes it. A Path stands for its file's name, size and time."""
+    """Plain data only, since results are identified by it. A Path stands for its file's content."""
 
     input: Any  # an image's path, or a tuple of texts
     label: Any = None
@@ -29,16 +29,24 @@ class Splits:
     calibration: list[Sample]
     evaluation: list[Sample]
     class_names: tuple[str, ...] = ()
+    training_classes: tuple[str, ...] = ()  # the class folders of the training images, which may be more
+    notes: tuple[str, ...] = ()  # what the user should know about how the data was read
 
     @property
     def is_labelled(self) -> bool:
         return self.evaluation[0].label is not None
 
+    @cached_property
+    def digest(self) -> str:
+        classes = self.class_names, self.training_classes
+        return digests.of_data(classes, _digest_of(self.calibration), _digest_of(self.evaluation))
 
-def stamp(path: Path) -> tuple[str, int, int]:
-    """What tells one version of a file from another without reading it."""
-    status = path.stat()
-    return path.name, status.st_size, status.st_mtime_ns
+
+def _digest_of(samples: list[Sample]) -> str:
+    values = [value for sample in samples for value in (sample.input, sample.label, sample.part)]
+    files = [value for value in values if isinstance(value, Path)]
+    others = ["file" if isinstance(value, Path) else value for value in values]
+    return digests.of_data(digests.of_files(files), others)
 
 
 def draw(items: Sequence[T], count: int | None, seed: int) -> list[T]:
@@ -55,53 +63,3 @@ def draw_calibration(items: Sequence[T], cfg: DictConfig) -> list[T]:
 def draw_evaluation(items: Sequence[T], cfg: DictConfig) -> list[T]:
     """Random, because files are often sorted by class; and the same for every seed, so that runs compare."""
     return list(items) if cfg.eval.limit is None else draw(items, cfg.eval.limit, 0)
-
-
-def find(root: str | Path, *parts: str) -> Path:
-    """The path under the data root, in any letter case."""
-    path = Path(root).expanduser()
-    for part in parts:
-        others = sorted(path.iterdir()) if path.is_dir() and not (path / part).exists() else []
-        path = next((other for other in others if other.name.lower() == part.lower()), path / part)
-    if not path.exists():
-        raise Unavailable(f"No data at {Path(root).joinpath(*parts)}.")
-    return path
-
-
-def list_images(folder: Path) -> list[Path]:
-    """Images at any depth, through linked folders too, in a fixed order and without hidden files."""
-    found = []
-    for path in sorted(path for path in folder.iterdir() if not path.name.startswith((".", "__MACOSX"))):
-        if path.suffix.lower() in IMAGE_SUFFIXES:
-            found.append(path)
-        elif path.is_dir():
-            found += list_images(path)
-    return found
-
-
-def images_in(folder: Path) -> list[Path]:
-    if not (images := list_images(folder)):
-        raise ValueError(f"{folder} has no images.")
-    return images
-
-
-def labelled_images(folder: Path) -> tuple[list[Sample], tuple[str, ...]]:
-    """Each image with its class folder's number, and the folders' names. A flat folder gives no labels."""
-    images = images_in(folder)
-    loose = [path for path in images if path.parent == folder]
-    if len(loose) == len(images):
-        return [*map(Sample, images)], ()
-    if loose:
-        raise ValueError(f"{loose[0]} is in no class folder, unlike other images there. Move it into one, or away.")
-    names = [path.parts[len(folder.parts)] for path in images]
-    numbers = {name: number for number, name in enumerate(sorted(set(names)))}
-    return [Sample(path, numbers[name]) for path, name in zip(images, names, strict=True)], tuple(numbers)
-
-
-def from_hub(name: str, *args: Any, **options: Any) -> Any:
-    import datasets
-
-    try:
-        return datasets.load_dataset(name, *args, **options)
-    except OSError as error:
-        raise Unavailable(f"Cannot read {name} from the Hugging Face hub ({type(error).__name__}).") from error

@@ -1,99 +1,158 @@
-"""Read columns from a CSV, TSV or JSONL file as people save them."""
+"""Read text, or columns from a CSV, TSV or JSONL file, as people save them."""
 
 import csv
 import io
 import json
-import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 SEPARATORS = "\t,;|"
+JSON_SUFFIXES = (".jsonl", ".ndjson")
 _MAX_TITLE_LINES = 20
-_ESCAPED_FIELD = re.compile(r'"(?:[^"]*"")+[^"]*"')
+
+Row = dict[str, str]
+# Sets of column names, of which a file must have one whole.
+Wanted = Sequence[Sequence[str]]
 
 
-def read_text(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise ValueError(f"{path} is not UTF-8 text (byte {error.start}). Save it as UTF-8.") from error
+class TextFile(NamedTuple):
+    path: Path
+    text: str  # with "\n" for every kind of line end
+    encoding: str
 
 
-def read_rows(
-    path: Path, wanted: Sequence[Sequence[str]], *, header: Sequence[str] = (), literal_quotes: bool = False
-) -> list[dict[str, str]]:
-    """Rows keyed by lower-case column name, from a file that has every column of one of the `wanted` sets.
+class _Header(NamedTuple):
+    data_line: int  # the first, counted from 0
+    separator: str
+    names: list[str]
 
-    `header` names the columns of a file that has no header line. In a tab-separated file quotes are text, except
-    that a field escaped the way spreadsheets do it is unescaped unless `literal_quotes` is set.
+
+def read_file(path: Path) -> TextFile:
+    """In the encoding that a byte-order mark names, or else in UTF-8 where that is valid, or else in Windows-1252."""
+    from bs4.dammit import UnicodeDammit
+
+    decoded = UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "windows-1252"])
+    text = io.StringIO(decoded.unicode_markup, newline=None).read()
+    if "\0" in text:
+        raise ValueError(f"{path} holds zero bytes, which text does not. Save it as UTF-8 text.")
+    return TextFile(path, text, str(decoded.original_encoding))
+
+
+def read_rows(file: TextFile, wanted: Wanted, *, header: Sequence[str] = (), literal_quotes: bool = False) -> list[Row]:
+    """Rows keyed by lower-case column name.
+
+    `header` names the columns of a file that has no header line. `literal_quotes` says that quotes are text.
     """
-    text = read_text(path)
-    if path.suffix.lower() in (".jsonl", ".ndjson"):
-        rows = list(_json_rows(path, text, wanted))
+    if file.path.suffix.lower() in JSON_SUFFIXES:
+        rows = list(_json_rows(file, wanted))
     else:
-        rows = list(_delimited_rows(path, text.split("\n"), wanted, header, literal_quotes))
+        rows = _delimited_rows(file, wanted, header, literal_quotes)
     if not rows:
-        raise ValueError(f"{path} has no rows.")
+        raise ValueError(f"{file.path} has no rows.")
     return rows
 
 
-def _has_columns(names: Sequence[str], wanted: Sequence[Sequence[str]]) -> bool:
+def is_table(file: TextFile, wanted: Wanted) -> bool:
+    """For a file whose name does not say: whether it starts with a header, or has tabs inside most lines."""
+    lines = [line.strip() for line in file.text.split("\n") if line.strip()]
+    for header in _possible_headers(lines[:1]):
+        if len(header.names) > 1 and _has_columns(header.names, wanted):
+            return True
+    return 2 * sum("\t" in line for line in lines) > len(lines)
+
+
+def _has_columns(names: Sequence[str], wanted: Wanted) -> bool:
     return any(set(columns) <= set(names) for columns in wanted)
 
 
-def _describe(wanted: Sequence[Sequence[str]]) -> str:
+def _describe(wanted: Wanted) -> str:
     return " or ".join(" + ".join(columns) for columns in wanted)
 
 
-def _json_rows(path: Path, text: str, wanted: Sequence[Sequence[str]]) -> Iterator[dict[str, str]]:
-    for number, line in enumerate(text.split("\n"), 1):
+def _json_rows(file: TextFile, wanted: Wanted) -> Iterator[Row]:
+    for number, line in enumerate(file.text.split("\n"), 1):
         if not line.strip():
             continue
         try:
-            row = {key.lower(): str(value) for key, value in json.loads(line).items() if value is not None}
+            row = {key.strip().lower(): str(value) for key, value in json.loads(line).items() if value is not None}
         except (json.JSONDecodeError, AttributeError) as error:
-            raise ValueError(f"{path}, line {number}: not a JSON object.") from error
+            raise ValueError(f"{file.path}, line {number}: not a JSON object.") from error
         if not _has_columns(list(row), wanted):
-            raise ValueError(f"{path}, line {number}: expected the keys {_describe(wanted)}.")
+            raise ValueError(f"{file.path}, line {number}: expected the keys {_describe(wanted)}, or data.text=KEY.")
         yield row
 
 
-def _find_header(
-    path: Path, lines: list[str], wanted: Sequence[Sequence[str]], header: Sequence[str]
-) -> tuple[int, str, list[str]]:
-    """The first line of data, the separator and the column names."""
-    filled = [(number, line) for number, line in enumerate(lines) if line.strip()][:_MAX_TITLE_LINES]
-    splits = [
-        (number, mark, next(csv.reader([line], delimiter=mark))) for number, line in filled for mark in SEPARATORS
-    ]
-    for number, mark, cells in splits:
-        if _has_columns(names := [cell.strip().lower() for cell in cells], wanted):
-            return number + 1, mark, names
-    for number, mark, cells in splits:
-        if header and len(cells) == len(header):
-            return number, mark, list(header)
-    raise ValueError(f"{path} has no header line with the columns {_describe(wanted)}.")
+def _cells(lines: Sequence[str], separator: str, **options: bool | int) -> "csv.Reader":
+    # The limit, which is global, guards against an unclosed quote in a stream. Here the whole text is in memory.
+    csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines)) + len(lines)))
+    return csv.reader((f"{line}\n" for line in lines), delimiter=separator, **options)  # type: ignore[arg-type]
 
 
-def _delimited_rows(
-    path: Path, lines: list[str], wanted: Sequence[Sequence[str]], header: Sequence[str], literal_quotes: bool
-) -> Iterator[dict[str, str]]:
-    start, separator, names = _find_header(path, lines, wanted, header)
-    if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise ValueError(f"{path} has two columns named {repeated[0]!r}.")
-    if len(names) == 1 and path.suffix.lower() == ".csv":
-        separator = ","
-    is_tabbed = separator == "\t"
-    quoting = csv.QUOTE_NONE if is_tabbed else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO("\n".join(lines[start:])), delimiter=separator, quoting=quoting, strict=True)  # type: ignore[arg-type]
+def _possible_headers(lines: list[str]) -> list[_Header]:
+    """Each of the first lines, split at each separator."""
+    filled = [number for number, line in enumerate(lines) if line.strip()]
+    headers = []
+    for number in filled[:_MAX_TITLE_LINES]:
+        for separator in SEPARATORS:
+            cells = next(_cells([lines[number]], separator, skipinitialspace=True))
+            headers.append(_Header(number + 1, separator, [cell.strip().lower() for cell in cells]))
+    return headers
+
+
+def _find_header(file: TextFile, lines: list[str], wanted: Wanted, implied: Sequence[str]) -> _Header:
+    headers = _possible_headers(lines)
+    for header in headers:
+        if _has_columns(header.names, wanted):
+            return header
+    for header in headers:
+        if len(header.names) == len(implied):
+            return _Header(header.data_line - 1, header.separator, list(implied))
+    raise ValueError(
+        f"{file.path} has no header line with the columns {_describe(wanted)}. "
+        "Add one, or name your own column with data.text=NAME."
+    )
+
+
+def _delimited_rows(file: TextFile, wanted: Wanted, implied: Sequence[str], literal_quotes: bool) -> list[Row]:
+    lines = file.text.split("\n")
+    header = _find_header(file, lines, wanted, implied)
+    if repeated := [name for name in header.names if name and header.names.count(name) > 1]:
+        raise ValueError(f"{file.path} has two columns named {repeated[0]!r}.")
+    if len(header.names) == 1 and file.path.suffix.lower() == ".csv":
+        header = header._replace(separator=",")
+    if header.separator != "\t":
+        return _parse(file, lines, header, csv.QUOTE_MINIMAL)
+    if literal_quotes:
+        return _parse(file, lines, header, csv.QUOTE_NONE)
+    return _parse_tabbed(file, lines, header)
+
+
+def _parse_tabbed(file: TextFile, lines: list[str], header: _Header) -> list[Row]:
+    """Spreadsheets and pandas quote a TSV's fields as in a CSV. In most other TSV files a quote is just text."""
+    try:
+        quoted = _parse(file, lines, header, csv.QUOTE_MINIMAL)
+    except ValueError:
+        return _parse(file, lines, header, csv.QUOTE_NONE)
+    try:
+        literal = _parse(file, lines, header, csv.QUOTE_NONE)
+    except ValueError:
+        return quoted
+    # Where every line is a whole row, a quote that seems to run over several lines has swallowed them.
+    has_swallowed_rows = len(quoted) < len(literal) and len(header.names) > 1
+    return literal if has_swallowed_rows else quoted
+
+
+def _parse(file: TextFile, lines: list[str], header: _Header, quoting: int) -> list[Row]:
+    reader = _cells(lines[header.data_line :], header.separator, quoting=quoting, strict=True, skipinitialspace=True)
+    width, rows = len(header.names), []
     try:
         for cells in reader:
             if not "".join(cells).strip():
                 continue
-            if len(cells) < len(names) or "".join(cells[len(names) :]).strip():
-                raise csv.Error(f"{len(cells)} fields where the header has {len(names)}")
-            if is_tabbed and not literal_quotes:
-                cells = [cell[1:-1].replace('""', '"') if _ESCAPED_FIELD.fullmatch(cell) else cell for cell in cells]
-            yield dict(zip(names, cells, strict=False))
+            if len(cells) < width or "".join(cells[width:]).strip():
+                raise csv.Error(f"{len(cells)} fields where the header has {width}")
+            rows.append(dict(zip(header.names, cells, strict=False)))
     except csv.Error as error:
-        raise ValueError(f"{path}, line {start + reader.line_num}: {error}.") from error
+        raise ValueError(f"{file.path}, line {header.data_line + reader.line_num}: {error}.") from error
+    return rows

@@ -16,7 +16,7 @@ def finetune(name: str, cfg: DictConfig) -> None:
     """Skip a task already trained with these settings, and resume one that was interrupted."""
     samples = draw(glue.read_split(name, cfg.data.root, training=True), cfg.finetune.rows, cfg.seed)
     settings = {key: value for key, value in cfg.finetune.items() if key != "tasks"}
-    settings |= {"rows": len(samples), "seed": cfg.seed, "length": cfg.glue.length}
+    settings |= {"rows": len(samples), "seed": cfg.seed, "length": cfg.glue.length or glue.LENGTH}
     description = json.dumps(settings | {"data": xxhash.xxh3_64_hexdigest(repr(samples).encode())}, indent=1)
     folder = finetuned_folder(name)
     if (folder / FINETUNE_SETTINGS).exists() and (folder / FINETUNE_SETTINGS).read_text() == description:
@@ -52,7 +52,7 @@ def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: 
         options.base, id2label=names, label2id={name: index for index, name in names.items()}
     )
     rows = [
-        {**tokenizer(*sample.input, truncation=True, max_length=cfg.glue.length), "label": sample.label}
+        {**tokenizer(*sample.input, truncation=True, max_length=cfg.glue.length or glue.LENGTH), "label": sample.label}
         for sample in samples
     ]
     arguments = transformers.TrainingArguments(

@@ -7,14 +7,14 @@ done here, with each image weighted by how often it is drawn.
 import contextlib
 import io
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import TypedDict
 
 import numba
 import numpy as np
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval, Params
 
-from ..data.coco import Annotation
+from ..data.boxes import Annotation, Detections
 
 _PROTOCOL = Params("bbox")
 MAX_DETECTIONS: int = _PROTOCOL.maxDets[-1]  # per image and class
@@ -22,30 +22,7 @@ _THRESHOLDS = len(_PROTOCOL.iouThrs)
 _THRESHOLD_BITS = 1 << np.arange(_THRESHOLDS)
 
 
-@dataclass(frozen=True)
-class Detections:
-    """One image's, in any order."""
-
-    boxes: np.ndarray  # left, top, width and height, in pixels
-    scores: np.ndarray
-    classes: np.ndarray
-
-    def __getitem__(self, index: np.ndarray) -> "Detections":
-        return Detections(self.boxes[index], self.scores[index], self.classes[index])
-
-    def best(self) -> "Detections":
-        """Those that COCO scores, by class and then by falling score."""
-        ranked = self[np.lexsort((-self.scores, self.classes))]
-        rank = np.arange(len(ranked.classes)) - np.searchsorted(ranked.classes, ranked.classes)
-        return ranked[rank < MAX_DETECTIONS]
-
-    def as_annotations(self) -> list[Annotation]:
-        pairs = zip(self.classes.tolist(), self.boxes.tolist(), strict=True)
-        return [(class_, left, top, width, height, False) for class_, (left, top, width, height) in pairs]
-
-
-@dataclass(frozen=True)
-class Matches:
+class Matches(TypedDict):
     """One image's detections, with a bit per IoU threshold in `hits` and `ignored`."""
 
     scores: np.ndarray
@@ -53,6 +30,13 @@ class Matches:
     hits: np.ndarray
     ignored: np.ndarray  # matched to a crowd, so neither right nor wrong
     objects: np.ndarray  # the class of each object to be found
+
+
+def best(detections: Detections) -> Detections:
+    """Those that COCO scores, by class and then by falling score."""
+    ranked = detections[np.lexsort((-detections.scores, detections.classes))]
+    rank = np.arange(len(ranked.classes)) - np.searchsorted(ranked.classes, ranked.classes)
+    return ranked[rank < MAX_DETECTIONS]
 
 
 def _as_coco(annotations: Sequence[Annotation], scores: Sequence[float], classes: list[int]) -> COCO:
@@ -71,7 +55,7 @@ def _as_coco(annotations: Sequence[Annotation], scores: Sequence[float], classes
 
 
 def match(detections: Detections, truth: Sequence[Annotation]) -> Matches:
-    detections = detections.best()
+    detections = best(detections)
     hits, ignored = np.zeros((2, len(detections.scores)), np.uint16)
     # A detection of a class that the image lacks is wrong without any matching.
     contested = np.flatnonzero(np.isin(detections.classes, [class_ for class_, *_ in truth]))
@@ -88,7 +72,8 @@ def match(detections: Detections, truth: Sequence[Annotation]) -> Matches:
             hits[positions] = _THRESHOLD_BITS @ ((result["dtMatches"] > 0) & ~result["dtIgnore"])
             ignored[positions] = _THRESHOLD_BITS @ result["dtIgnore"]
     objects = np.array([class_ for class_, *_, is_crowd in truth if not is_crowd], np.int32)
-    return Matches(detections.scores, detections.classes.astype(np.int32), hits, ignored, objects)
+    found_classes = detections.classes.astype(np.int32)
+    return Matches(scores=detections.scores, classes=found_classes, hits=hits, ignored=ignored, objects=objects)
 
 
 @numba.njit(cache=True, error_model="numpy")
@@ -124,10 +109,10 @@ def _average_precision(
                         level[t] += 1
                     precision[t, level[t]] = max(precision[t, level[t]], found[t] / (seen - excused[t]))
         for t in range(_THRESHOLDS):
-            best = total = 0.0  # the best precision at this recall or a higher one
+            highest = total = 0.0  # the best precision at this recall or a higher one
             for value in precision[t, ::-1]:
-                best = max(best, value)
-                total += best
+                highest = max(highest, value)
+                total += highest
             result[row, t] = total / len(recalls)
     return result
 
@@ -135,11 +120,11 @@ def _average_precision(
 def mean_average_precision(matches: Sequence[Matches], counts: np.ndarray) -> np.ndarray:
     """A fraction for each row of `counts` and each IoU threshold from 0.5 to 0.95; 0 for a row with no objects."""
     scores, classes, hits, ignored, objects = (
-        np.concatenate([getattr(image, field) for image in matches])
+        np.concatenate([image[field] for image in matches])  # type: ignore[literal-required]
         for field in ("scores", "classes", "hits", "ignored", "objects")
     )
-    images = np.repeat(np.arange(len(matches), dtype=np.uint32), [len(image.scores) for image in matches])
-    object_images = np.repeat(np.arange(len(matches)), [len(image.objects) for image in matches])
+    images = np.repeat(np.arange(len(matches), dtype=np.uint32), [len(image["scores"]) for image in matches])
+    object_images = np.repeat(np.arange(len(matches)), [len(image["objects"]) for image in matches])
     counts = np.ascontiguousarray(counts, np.int32)
     total, present = np.zeros((len(counts), _THRESHOLDS)), np.zeros(len(counts))
     for class_ in np.unique(objects):

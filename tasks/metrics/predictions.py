@@ -34,9 +34,8 @@ def _matthews(labels: np.ndarray, predictions: np.ndarray, counts: np.ndarray) -
 def _correlation(transform: Callable[[np.ndarray], np.ndarray]) -> Callable[..., np.ndarray]:
     def metric(labels: np.ndarray, predictions: np.ndarray, counts: np.ndarray) -> np.ndarray:
         drawn = np.stack([np.repeat(np.arange(len(row)), row) for row in counts])
-        x, y = (
-            side - side.mean(1, keepdims=True) for side in (transform(labels[drawn]), transform(predictions[drawn]))
-        )
+        x, y = transform(labels[drawn]), transform(predictions[drawn])
+        x, y = x - x.mean(1, keepdims=True), y - y.mean(1, keepdims=True)
         return _ratio((x * y).sum(1), np.linalg.norm(x, axis=1) * np.linalg.norm(y, axis=1))
 
     return metric

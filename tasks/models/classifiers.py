@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from omegaconf import DictConfig
@@ -27,21 +28,31 @@ def _from_timm(cfg: DictConfig, checkpoint: Checkpoint) -> Classifier:
 
     if checkpoint.path.is_dir():
         model = timm.create_model(f"local-dir:{checkpoint.path}", pretrained=True)
+    elif checkpoint.base:
+        model = _timm_from_file(f"local-dir:{checkpoint.base}", checkpoint.path)
     else:
-        name = f"local-dir:{checkpoint.base}" if checkpoint.base else str(cfg.model.name).removeprefix("timm/")
-        if not checkpoint.base and not timm.is_model(name):
+        name = str(cfg.model.name).removeprefix("timm/")
+        if not timm.is_model(name):
             raise unknown("timm model", name, timm.list_models())
-        model, weights = timm.create_model(name), read_weights(checkpoint.path)
-        head = weights.get(f"{model.pretrained_cfg.get('classifier')}.weight")
-        if head is not None and len(head) != model.num_classes:
-            model = timm.create_model(name, num_classes=len(head))
-        load_weights(model, weights, checkpoint.path)
+        model = _timm_from_file(name, checkpoint.path)
     options = timm.data.resolve_model_data_config(model)
     names = model.pretrained_cfg.get("label_names") or []
+    if len(names) != model.num_classes:  # they are those of a head that has been replaced
+        names = []
     protocol = {key: options[key] for key in ("input_size", "crop_pct", "interpolation")}
-    return Classifier(
-        model, timm.data.create_transform(**options), names if len(names) == model.num_classes else [], protocol
-    )
+    return Classifier(model, timm.data.create_transform(**options), names, protocol)
+
+
+def _timm_from_file(name: str, path: Path) -> Any:
+    """With as many classes as the file's head has."""
+    import timm
+
+    model, weights = timm.create_model(name), read_weights(path)
+    head = weights.get(f"{model.pretrained_cfg.get('classifier')}.weight")
+    if head is not None and len(head) != model.num_classes:
+        model = timm.create_model(name, num_classes=len(head))
+    load_weights(model, weights, path)
+    return model
 
 
 def _pixels(processor: Any, image: Image) -> Tensor:
@@ -54,7 +65,7 @@ def _from_transformers(cfg: DictConfig, checkpoint: Checkpoint) -> Classifier:
     from . import hf
 
     model = hf.build(transformers.AutoModelForImageClassification, checkpoint)
-    processor = transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint), trust_remote_code=False)
+    processor = hf.image_processor(checkpoint)
     return Classifier(
         model, partial(_pixels, processor), hf.class_names(model), {"processor": type(processor).__name__}
     )

@@ -4,10 +4,14 @@ from typing import Any
 
 import transformers
 
+from torch import nn
+
 from quantlib.recipes import several
 
 from .checkpoints import Checkpoint
 from .weights import read_weights
+
+_NO_LIMIT = 10**9  # a tokenizer that states none has a larger one
 
 
 def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
@@ -17,10 +21,13 @@ def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     config = transformers.AutoConfig.from_pretrained(files(checkpoint), trust_remote_code=False)
     if type(config) not in kind._model_mapping:
         raise ValueError(f"{checkpoint.name} is a {config.model_type} model, which {kind.__name__} cannot load.")
-    source, weights = (None, read_weights(checkpoint.path)) if checkpoint.base else (checkpoint.path, None)
+    is_state_dict = checkpoint.base is not None
+    source = None if is_state_dict else checkpoint.path
+    weights = read_weights(checkpoint.path) if is_state_dict else None
     # An Auto class itself takes no state dict.
     classes = several(kind._model_mapping[type(config)])
-    chosen = next((own for own in classes if own.__name__ in (config.architectures or [])), classes[0])
+    saved_from = config.architectures or []
+    chosen = next((own for own in classes if own.__name__ in saved_from), classes[0])
     model, report = chosen.from_pretrained(
         source, config=config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
@@ -34,6 +41,10 @@ def files(checkpoint: Checkpoint) -> str:
     return str(checkpoint.base or checkpoint.path)
 
 
+def image_processor(checkpoint: Checkpoint) -> Any:
+    return transformers.AutoImageProcessor.from_pretrained(files(checkpoint), trust_remote_code=False)
+
+
 def class_names(model: Any) -> list[str]:
     return [name for _, name in sorted(model.config.id2label.items())]
 
@@ -44,3 +55,14 @@ def tokenizer(checkpoint: Checkpoint) -> Any:
     if len(found) <= len(set(found.all_special_tokens)) + 1:
         raise ValueError(f"{checkpoint.name} has no tokenizer files. Save the tokenizer beside the model.")
     return found
+
+
+def longest_text(model: Any, tokenizer: Any) -> int | None:
+    """The most tokens that the model takes, or None if it has no limit."""
+    positions = getattr(model.config, "max_position_embeddings", None) or 0
+    for name, module in model.named_modules():
+        # RoBERTa and its kin number their positions from just after the padding token.
+        if name.endswith("position_embeddings") and isinstance(module, nn.Embedding) and module.padding_idx is not None:
+            positions = module.num_embeddings - module.padding_idx - 1
+    limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < _NO_LIMIT]
+    return min(limits, default=None)

@@ -14,6 +14,7 @@ from torch.nn import functional
 from quantlib.errors import unknown
 
 from ..data.cityscapes import CLASS_NAMES
+from ..settings import plain
 from . import custom, openmmlab
 from .checkpoints import Checkpoint
 
@@ -62,7 +63,7 @@ class _Custom(Segmenter):
 
     def protocol(self) -> dict[str, Any]:
         size = self.options.size  # type: ignore[union-attr]
-        return {"input_size": size if isinstance(size, int) else list(size or ()) or "original"}
+        return {"input_size": plain(size) or "original"}
 
 
 class _Transformers(Segmenter):
@@ -138,9 +139,10 @@ def _load_transformers(cfg: DictConfig, checkpoint: Checkpoint, on_cityscapes: b
     from . import hf
 
     model: Any = hf.build(transformers.AutoModelForSemanticSegmentation, checkpoint)
-    processor = transformers.AutoImageProcessor.from_pretrained(hf.files(checkpoint), trust_remote_code=False)
+    processor = hf.image_processor(checkpoint)
     names = tuple(model.config.id2label[index] for index in range(model.config.num_labels))
-    window = cfg.model.get("window", _CITYSCAPES_WINDOW if on_cityscapes or names == CLASS_NAMES else None)
+    is_for_cityscapes = on_cityscapes or names == CLASS_NAMES
+    window = cfg.model.get("window", _CITYSCAPES_WINDOW if is_for_cityscapes else None)
     if window:
         return model, _SlidingTransformers(processor, names, window)
     if on_cityscapes and getattr(processor, "do_center_crop", False):
