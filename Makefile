@@ -22,7 +22,7 @@ $(TABLES): install
 	@$(RUN) table=$@ $(ARGS)
 
 finetune: install
-	@$(BIN)/python -m quantlib_tasks.finetune $(ARGS)
+	@$(BIN)/python -m quantlib_tasks.cli.finetune $(ARGS)
 
 replicate: $(TABLES)
 	@$(MAKE) --no-print-directory claims
@@ -35,10 +35,10 @@ publish: install
 	@$(BIN)/python -m quantlib_tasks.reports.claims results
 
 regress: install
-	@$(BIN)/python -m quantlib_tasks.reports.regress $(ARGS)
+	@$(BIN)/python -m quantlib_tasks.cli.regress $(ARGS)
 
 baseline: install
-	@$(BIN)/python -m quantlib_tasks.reports.regress --update $(ARGS)
+	@$(BIN)/python -m quantlib_tasks.cli.regress --update $(ARGS)
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
@@ -47,6 +47,7 @@ lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(ARGS)

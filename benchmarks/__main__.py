@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from quantlib.files import write_text
-from quantlib_tasks.cli import tune_allocator
+from quantlib_tasks.cli.process import tune_allocator
 
 from . import casts, memory, models, quality
 
@@ -39,10 +39,10 @@ def _casts(device: str) -> pd.DataFrame:
         lines.append(
             {
                 "work": work,
-                "elements": f"{size >> 20}M" if size >> 20 else f"{size >> 10}K",
+                "elements": f"{size >> 20}M",
                 "our time": f"{_span(group.per_second / 1e6)} M MAC/s"
                 if is_mac[group.index].all()
-                else f"{_span(group.ratio)}x {group.baseline.iloc[0]}",
+                else f"{_span(group.ratio)}x a copy",
                 "best peer": " / ".join(group.best_peer.dropna().unique()),
                 "its time over ours": _span(group.speedup),
                 "target": target,

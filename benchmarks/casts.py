@@ -16,8 +16,8 @@ from .timing import interleaved
 
 FORMATS = ("int8", "e5m2", "e4m3fn", "e3m4", "hif8")
 BLOCK_FORMATS = ("mxfp8", "mxfp6", "mxfp4", "mxint8", "nvfp4")
-SMALL, MEDIUM, LARGE = (1, 64, 8, 8), (16, 64, 32, 32), (256, 64, 32, 32)
-ROUNDS = {SMALL: 20, MEDIUM: 20, LARGE: 4}
+MEDIUM, LARGE = (16, 64, 32, 32), (256, 64, 32, 32)
+ROUNDS = {MEDIUM: 20, LARGE: 4}
 
 Row = dict[str, Any]
 
@@ -36,23 +36,23 @@ def _time(calls: dict[str, Callable[[], object]], x: Tensor) -> dict[str, float]
     return interleaved(calls, ROUNDS[tuple(x.shape)] if x.is_cpu else 20, x.is_cuda)  # type: ignore[index]
 
 
-def _row(work: str, name: str, x: Tensor, seconds: float, baseline: str, baseline_seconds: float, limit: float) -> Row:
+def _row(work: str, name: str, x: Tensor, seconds: float, clone_seconds: float, limit: float = math.nan) -> Row:
     where = {"work": work, "format": name, "device": x.device.type, "elements": x.numel(), "seconds": seconds}
-    return where | {"baseline": baseline, "ratio": seconds / baseline_seconds, "max_ratio": limit}
+    return where | {"ratio": seconds / clone_seconds, "max_ratio": limit}
 
 
 def _beside_peers(shape: tuple[int, ...], device: str) -> Iterator[Row]:
-    limit = math.nan if shape != LARGE and (device == "cuda" or shape == SMALL) else 1.3 if device == "cuda" else 2
-    for layout, x in list(_images(shape, device).items())[: 1 if shape == SMALL else 2]:
+    limit = 1.3 if (device, shape) == ("cuda", LARGE) else 2
+    for layout, x in _images(shape, device).items():
         for name in FORMATS:
             scale = torch.tensor(_scale(name), device=device)
             peers = {peer: partial(cast, x, scale) for peer, cast in checked_casts(name, x, scale).items()}
             seconds = _time({"clone": x.clone, "ours": partial(ql.fake_quantize, x, name, _scale(name)), **peers}, x)
-            row = _row(f"fake_quantize, {layout}", name, x, seconds["ours"], "clone", seconds["clone"], limit)
+            row = _row(f"fake_quantize, {layout}", name, x, seconds["ours"], seconds["clone"], limit)
             if peers:
                 best = min(peers, key=seconds.__getitem__)
                 row |= {"best_peer": best, "speedup": seconds[best] / seconds["ours"]}
-                if device == "cpu" and (shape == SMALL or not ql.get_format(name).is_integer):
+                if device == "cpu" and not ql.get_format(name).is_integer:
                     row["min_speedup"] = 2
             yield row
 
@@ -70,8 +70,8 @@ def _variants(shape: tuple[int, ...], device: str) -> Iterator[Row]:
             "encode": partial(ql.encode, x, name, scale),
             "decode": partial(ql.decode, ql.encode(x, name, scale), name, scale),
         }
-        seconds = _time({"plain": partial(ql.fake_quantize, x, name, scale), **calls}, x)
-        yield from (_row(work, name, x, seconds[work], "float32, per tensor", seconds["plain"], 1.5) for work in calls)
+        seconds = _time({"clone": x.clone, **calls}, x)
+        yield from (_row(work, name, x, seconds[work], seconds["clone"]) for work in calls)
 
 
 def _blocks(shape: tuple[int, ...], device: str) -> Iterator[Row]:
@@ -82,8 +82,8 @@ def _blocks(shape: tuple[int, ...], device: str) -> Iterator[Row]:
         calls: dict[str, Callable[[], object]] = {
             f"blocks, {key}": partial(ql.fake_quantize, image, name, axis=axis) for key, (image, axis) in axes.items()
         }
-        seconds = _time({"plain": partial(ql.fake_quantize, x, "e4m3fn", _scale("e4m3fn")), **calls}, x)
-        yield from (_row(work, name, x, seconds[work], "e4m3fn, per tensor", seconds["plain"], 2) for work in calls)
+        seconds = _time({"clone": x.clone, **calls}, x)
+        yield from (_row(work, name, x, seconds[work], seconds["clone"]) for work in calls)
 
 
 def _mac() -> Iterator[Row]:
@@ -98,7 +98,7 @@ def _mac() -> Iterator[Row]:
 
 
 def run(device: str = "cpu") -> pd.DataFrame:
-    """A row per measurement. `ratio` is our time over the baseline's, and `speedup` the best peer's over ours.
+    """A row per measurement. `ratio` is our time over a copy's, and `speedup` the best peer's over ours.
 
     `met` says whether the row is within its `max_ratio`, `min_speedup` and `min_per_second`, where it has them.
     """

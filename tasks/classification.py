@@ -19,7 +19,6 @@ from .models import classifiers, labels
 from .models.checkpoints import Checkpoint
 from .task import Outcome, Task
 
-
 _IMAGENET_CLASSES = 1000
 
 

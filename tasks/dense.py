@@ -2,9 +2,6 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from pathlib import Path
-
-from PIL import Image
 
 from .data.images import size_of
 from .data.splits import Sample
@@ -45,7 +42,6 @@ class DenseTask(Task):
             f"{self.cfg.model.label} has no class named {lacking!r}, which {self.splits.name} has. "
             "If it was trained on this data, name its outputs in model.labels."
         )
-
 
     def _recorded(self, classes: Sequence[int], rule: str) -> list[int]:
         names = dict(enumerate(self.splits.class_names))

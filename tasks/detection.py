@@ -1,7 +1,6 @@
 """Object detection, scored by COCO's box mAP."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -9,25 +8,21 @@ import numpy as np
 import torch
 from omegaconf import DictConfig
 from PIL.Image import Image
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
-from quantlib.errors import unknown
-
+from .data.boxes import Detections
 from .data.coco import CATEGORY_IDS
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .dense import DenseTask
-from .data.boxes import Detections
-from .models import detectors
-from .models.detectors import Prediction
-from .task import Outcome
 from .metrics.average_precision import Matches, best, match, mean_average_precision
 from .metrics.bootstrap import Scores, column, mean
 from .metrics.logits import kl_divergence
-from .models import openmmlab
+from .models import detectors
 from .models.checkpoints import Checkpoint
+from .models.detectors import Prediction
 from .models.labels import output_names
+from .task import Outcome
 
 # FP32's detections from this score up are the truth that `agreement` is measured against.
 CONFIDENT = 0.3

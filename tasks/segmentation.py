@@ -1,7 +1,6 @@
 """Semantic segmentation, scored by mean IoU."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -19,8 +18,8 @@ from .dense import UNMATCHED, DenseTask
 from .metrics.bootstrap import Scores, column, mean
 from .metrics.logits import kl_divergence
 from .models import segmenters
-from .task import Outcome
 from .models.checkpoints import Checkpoint
+from .task import Outcome
 
 # Logits are compared in strips of this many rows, which keeps the temporaries in cache.
 _STRIP_ROWS = 16

@@ -131,16 +131,11 @@ def recipe_from(cfg: DictConfig, column: str | Mapping[str, Any] | None = None) 
     elif column is not None:
         options |= column
     named = get_recipe(options.pop("name"))
-    if is_fp32(named):
+    if named.is_float:
         return named
     recipe = get_recipe(named, **{"search": cfg.search, **options})
     is_random = any(variant.rounding == "stochastic" for variant in recipe.variants())
     return get_recipe(recipe, seed=cfg.seed) if is_random else recipe
-
-
-def is_fp32(recipe: Recipe) -> bool:
-    """Whether the recipe quantizes nothing."""
-    return not recipe.candidates and not recipe.weight_candidates
 
 
 def plain(node: Any) -> Any:

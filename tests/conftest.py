@@ -8,11 +8,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-from quantlib_conf.format import register
-
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
-register()
 torch.set_num_threads(1)
 os.environ.setdefault("TRITON_INTERPRET", str(int(not torch.cuda.is_available())))  # read when Triton is imported
 

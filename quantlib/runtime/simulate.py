@@ -26,7 +26,8 @@ class Simulation:
 
     def __init__(self, site: Site, weight: QuantizedWeight | None) -> None:
         """`weight` is given where the site owns it. The model's parameter then holds its values."""
-        self.site, self.weight, self._calls = site, weight, 0
+        self.site, self.weight = site, weight
+        self.draws = 0  # so far, by stochastic rounding. With the site's seed, it decides the next one
 
     @classmethod
     def supports(cls, site: Site, layer: nn.Module | None) -> bool:
@@ -45,8 +46,8 @@ class Simulation:
     def _next_seed(self) -> int | None:
         if self.site.seed is None:
             return None
-        self._calls += 1
-        return self.site.seed + self._calls * 0x9E3779B1
+        self.draws += 1
+        return self.site.seed + self.draws * 0x9E3779B1
 
     def round_input(self, x: Tensor, axis: int) -> Tensor:
         if not is_dense(x):

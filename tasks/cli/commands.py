@@ -4,10 +4,11 @@ import copy
 import shlex
 import sys
 import traceback
+from collections.abc import Iterable
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
-from quantlib.recipes import get_recipe, several
+from quantlib.recipes import Recipe, get_recipe, several
 
 from .. import settings
 from ..data.glue import task_name
@@ -21,6 +22,7 @@ from ..store import Store
 def single(cfg: DictConfig) -> None:
     settings.check(cfg)
     recipes, store = [get_recipe("fp32"), settings.recipe_from(cfg)], Store(cfg.output)
+    _check_options(recipes)
     if settings.exports(cfg):
         from ..engine.exporting import check_export
 
@@ -31,14 +33,24 @@ def single(cfg: DictConfig) -> None:
     frames.write_results(store)
     print(tables.comparison(results))
     print(f"\nResults: {store.folder / 'results.csv'}")
-    if not settings.is_fp32(recipes[1]):
-        print(f"Plan:    {store.plan_path(experiment.name(recipes[1]))}")
+    name = results[recipes[1].name]["id"]
+    if not recipes[1].is_float:
+        print(f"Plan:    {store.plan_path(name)}")
         print(f"Report:  {page.write(store, results)}")
     if settings.exports(cfg):
         from ..engine.exporting import export
 
-        for path in export(experiment, recipes[1], store):
+        for path in export(experiment, name, store):
             print(f"Model:   {path}")
+
+
+def _check_options(recipes: Iterable[Recipe]) -> None:
+    """Before any download. The check needs torch, so a recipe as it is built in goes without."""
+    for recipe in recipes:
+        if recipe.changes():
+            from quantlib.selection import check_recipe
+
+            check_recipe(recipe)
 
 
 def checked_rows(cfg: DictConfig) -> list[tuple[str, DictConfig]]:
@@ -72,6 +84,8 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
     recipes = {label: settings.recipe_from(cfg, column) for label, column in settings.plain(cfg.table.columns).items()}
     if settings.exports(cfg):
         raise ValueError("export= saves one model. Run it with model= and format=, not with a table.")
+    if any(value is not None for key, value in cfg.format.items() if key != "name"):
+        _check_options(recipes.values())
     wanted = checked_rows(cfg)
     if cfg.row is not None and wanted and cfg.row not in range(len(wanted)):
         raise ValueError(f"row must be from 0 to {len(wanted) - 1}, not {cfg.row!r}.")

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections import defaultdict
 from collections.abc import Iterator
@@ -18,7 +19,7 @@ from torch import Tensor, nn
 import quantlib as ql
 from quantlib.files import write_text
 
-from ..engine import evaluation
+from ..engine import evaluation, planning
 from ..engine.experiment import Experiment
 from ..engine.tasks import build_task
 from ..errors import Unavailable
@@ -67,7 +68,7 @@ def _site_errors(task: Task, plan: ql.Plan, quantized: nn.Module) -> dict[str, f
 
     for site in plan.sites:
         folded.get_submodule(site.layer).register_forward_hook(partial(compare_output, site.layer))
-    task.calibrate_on(folded, next(iter(evaluation.CalibrationBatches(task))))
+    task.calibrate_on(folded, next(iter(planning.CalibrationBatches(task))))
     return {name: noise / (signal or 1) for name, (noise, signal) in sums.items()}
 
 
@@ -104,7 +105,7 @@ def measure(overrides: list[str], recipes: list[str]) -> tuple[str, dict[str, Su
     """The data's name, and each recipe's summary. It never reads an earlier result."""
     experiment = Experiment.of(compose([*_SMALL, *overrides]))
     task = build_task(experiment)
-    plans = {recipe.name: plan for recipe, plan, *_ in evaluation.plans_for(task, [*map(ql.get_recipe, recipes)])}
+    plans = {recipe.name: plan for recipe, plan, *_ in planning.plans_for(task, [*map(ql.get_recipe, recipes)])}
     models, found = {name: ql.apply(task.model, plan) for name, plan in plans.items()}, {}
     for name, outcomes in zip(["fp32", *models], evaluation.outcomes_of(task, [*models.values()]), strict=True):
         scores = {
@@ -117,16 +118,17 @@ def measure(overrides: list[str], recipes: list[str]) -> tuple[str, dict[str, Su
 
 def _check(model: str, update: bool, *overrides: str) -> bool:
     settings, recipes = CASES[model]
-    data, found = measure([f"model={model}", *settings, *overrides], recipes)
+    # Never the hub's data sets, whose outage would put the sample in their place.
+    source = [] if os.environ.get("QUANTLIB_DATA") or "data.path" in str(settings) else ["data=sample"]
+    data, found = measure([f"model={model}", *settings, *source, *overrides], recipes)
     path = BASELINES / f"{model}-{data.replace('/', '-')}.json"
     if update:
         write_text(path, json.dumps(found, indent=1) + "\n")
         print(f"{model}: wrote {path}")
-        # A machine without the data sets checks the vision models on the embedded sample.
-        return _check(model, update, "data=sample") if data in ("imagenet", "coco", "cityscapes") else True
+        # A machine without the data sets checks the models on the embedded sample.
+        return True if data == "sample" or data.startswith("own/") else _check(model, update, "data=sample")
     if not path.exists():
-        print(f"{model}: FAILED, since there is no {path}. `make baseline` writes it.")
-        return False
+        raise Unavailable(f"There is no {path}. `make baseline` writes it.")
     changes = list(compare(json.loads(path.read_text()), found))
     failures = [change for change in changes if not change.is_allowed]
     print(f"{model} on {data}: {len(changes)} values moved, {len(failures)} beyond their tolerance")
@@ -145,14 +147,18 @@ def main() -> None:
     if unknown := set(arguments.models) - set(CASES):
         parser.error(f"no case {unknown.pop()}; choose from {', '.join(CASES)}")
     prepare_process()
-    outcomes = []
+    moved, unchecked = [], []
     for model in arguments.models:
         try:
-            outcomes.append(_check(model, arguments.update))
+            if not _check(model, arguments.update):
+                moved.append(model)
         except Unavailable as error:
             print(f"{model}: not checked. {error}")
-    if not outcomes or not all(outcomes):
-        sys.exit("error: accuracy moved beyond the tolerances." if outcomes else "error: no model could be checked.")
+            unchecked.append(model)
+    if moved:
+        sys.exit(f"error: accuracy moved beyond the tolerances for {', '.join(moved)}.")
+    if unchecked:
+        sys.exit(f"error: {', '.join(unchecked)} could not be checked. No accuracy moved in the others.")
 
 
 if __name__ == "__main__":

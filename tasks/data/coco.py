@@ -1,7 +1,6 @@
 """COCO 2017 in its download layout."""
 
 import json
-import os
 import re
 from collections.abc import Sequence
 from pathlib import Path

@@ -1,151 +1,146 @@
 """Compute results: plan each recipe, then run the float and the quantized models in lock-step."""
 
-import time
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
-from tqdm import tqdm
 
 import quantlib as ql
+from quantlib.files import write_text
 from quantlib.recipes import Recipe
+from quantlib.selection import check_recipe
 
-from ..metrics.bootstrap import Scores, bootstrap_counts, difference
-from ..settings import is_fp32
+from .. import digests
+from ..data.images import check_images
+from ..metrics.bootstrap import Scores, bootstrap
 from ..store import Store
-from ..task import Task
-from .experiment import Experiment, source_digest, versions
+from ..task import Outcome, Task
+from .experiment import Experiment
+from .journal import Journal
 from .layers import describe_layers
-from .tasks import build_task
+from .planning import calibration_needs, plans_for, progress
+from .records import plan_details, record_of
 
-Details = dict[str, Any]
-_PAIRED_METRICS = 3  # whose resampled scores are kept, so that any two results can be compared
-
-
-@dataclass
-class CalibrationBatches:
-    """Can be read more than once, as the exhaustive search does."""
-
-    task: Task
-    one_at_a_time: bool = False
-
-    def __iter__(self) -> Iterator[Any]:
-        samples = self.task.splits.calibration
-        groups = [[index] for index in range(len(samples))] if self.one_at_a_time else self.task.groups(samples)
-        return iter(_progress(self.task.batches(samples, groups), self.task, "calibrating", len(groups)))
+_DRAWS_PER_BATCH = 1009  # more than any site makes
 
 
-def _progress(items: Any, task: Task, doing: str, total: int | None = None) -> Any:
-    return tqdm(items, f"{task.cfg.model.label}: {doing}", total, leave=False, disable=None)
+@dataclass(frozen=True)
+class Planned:
+    name: str  # of its result
+    recipe: Recipe
+    plan: ql.Plan
+    details: dict[str, Any]  # what its result says of the plan
 
 
-def _needs(recipe: Recipe) -> tuple[tuple[str, ...], bool]:
-    """Recipes that agree in this share a calibration. A moving average needs many small batches."""
-    return recipe.scope, any(variant.input_scale == "moving_average" for variant in recipe.variants())
+def evaluate(experiment: Experiment, task: Task, recipes: list[Recipe], store: Store) -> None:
+    """Store a result for each recipe. Whatever an interrupted call had finished is not done again."""
+    for recipe in recipes:
+        check_recipe(recipe)
+    _check_own_images(task)
+    planned = _planned(experiment, task, [recipe for recipe in recipes if not recipe.is_float], store)
+    # A plan that was lost, and has come out the same again, keeps its scores.
+    runs = _by_model([own for own in planned if not store.is_whole(own.name)])
+    unquantized = [recipe for recipe in recipes if recipe.is_float]
+    if runs or unquantized:
+        _run_and_store(experiment, task, unquantized, runs, store)
+    for own in planned:
+        store.progress_path(f"{own.name}.json").unlink(missing_ok=True)
 
 
-def calibrate(task: Task, scope: tuple[str, ...] = (), one_at_a_time: bool = False) -> ql.Calibration:
-    batches, cfg = CalibrationBatches(task, one_at_a_time), task.cfg
-    return ql.calibrate(
-        task.model, batches, forward=task.calibrate_on, rows=cfg.calibration.rows, seed=cfg.seed, scope=scope
-    )
+def _check_own_images(task: Task) -> None:
+    if task.cfg.data.path or task.cfg.data.calibration_path:
+        samples = (*task.splits.calibration, *task.splits.evaluation)
+        check_images(sample.input for sample in samples if isinstance(sample.input, Path))
 
 
-def plans_for(task: Task, recipes: list[Recipe]) -> Iterator[tuple[Recipe, ql.Plan, ql.Calibration, float]]:
-    """Each recipe's plan, with the calibration behind it and the seconds that choosing took."""
-    for needs in dict.fromkeys(map(_needs, recipes)):
-        calibration = calibrate(task, *needs)
-        for recipe in _progress([recipe for recipe in recipes if _needs(recipe) == needs], task, "choosing formats"):
-            start = time.perf_counter()
-            plan = ql.select(calibration, recipe, batches=CalibrationBatches(task))
-            yield recipe, plan, calibration, time.perf_counter() - start
+def _planned(experiment: Experiment, task: Task, recipes: list[Recipe], store: Store) -> list[Planned]:
+    names = [experiment.name(recipe) for recipe in recipes]
+    found = {name: own for name, recipe in zip(names, recipes, strict=True) if (own := _resumed(name, recipe, store))}
+    undecided = [recipe for name, recipe in zip(names, recipes, strict=True) if name not in found]
+    for recipe, plan, calibration, seconds in plans_for(task, undecided):
+        name = experiment.name(recipe)
+        alike = [own for own in found.values() if calibration_needs(own.recipe) == calibration_needs(recipe)]
+        twin = next((own for own in alike if own.plan.gives_same_model(plan)), None)
+        layers = twin.details["layers"] if twin else describe_layers(calibration, plan)
+        details = plan_details(plan) | {"select_seconds": seconds, "layers": layers}
+        details["plan_files"] = store.put_plan(name, plan.save)
+        write_text(store.progress_path(f"{name}.json"), json.dumps(details))
+        found[name] = Planned(name, recipe, plan, details)
+    return [found[name] for name in names]
 
 
-def _distinct_plans(task: Task, recipes: list[Recipe]) -> list[tuple[ql.Plan, list[tuple[Recipe, Details]]]]:
-    """Each plan with the recipes that arrive at it. The mixed recipes often agree, and then one run serves them all."""
-    found: list[tuple[ql.Plan, list[tuple[Recipe, Details]]]] = []
-    for recipe, plan, calibration, seconds in plans_for(task, recipes):
-        sharers = next((own for other, own in found if replace(plan, recipe=other.recipe) == other), [])
-        if not sharers:
-            found.append((plan, sharers))
-        reports = [details["layers"] for other, details in sharers if _needs(other) == _needs(recipe)]
-        layers = reports[0] if reports else describe_layers(calibration, plan)
-        details = {"select_seconds": seconds, "mac_share": plan.mac_share, "skipped": plan.skipped, "layers": layers}
-        sharers.append((recipe, details))
-    return found
+def _resumed(name: str, recipe: Recipe, store: Store) -> Planned | None:
+    with suppress(FileNotFoundError, ValueError):
+        details = json.loads(store.progress_path(f"{name}.json").read_text(encoding="utf-8"))
+        if store.has_plan_files(details["plan_files"]):
+            return Planned(name, recipe, ql.Plan.load(store.plan_path(name)), details)
+    return None
+
+
+def _by_model(planned: list[Planned]) -> list[list[Planned]]:
+    """The mixed recipes often agree, and then one run serves them all."""
+    runs: list[list[Planned]] = []
+    for own in planned:
+        if sharers := next((run for run in runs if run[0].plan.gives_same_model(own.plan)), None):
+            sharers.append(own)
+        else:
+            runs.append([own])
+    return runs
+
+
+def _run_and_store(
+    experiment: Experiment, task: Task, unquantized: list[Recipe], runs: list[list[Planned]], store: Store
+) -> None:
+    def journal_of(plan_files: dict[str, str]) -> Journal:
+        return Journal(store.progress_path(f"{digests.of_data(experiment.inputs, plan_files)}.jsonl"))
+
+    def scores_of(outcomes: list[Outcome]) -> Scores:
+        return bootstrap(partial(task.score, outcomes), len(outcomes), task.cfg.eval.resamples)
+
+    model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())
+    at_once = max(int(task.cfg.eval.memory_gb * 2**30 / model_bytes), 1)
+    float_journal, reference = journal_of({}), None
+    for start in range(0, max(len(runs), 1), at_once):
+        group = runs[start : start + at_once]
+        journals = [journal_of(sharers[0].details["plan_files"]) for sharers in group]
+        models = (ql.apply(task.model, sharers[0].plan) for sharers in group)
+        float_outcomes, *outcomes = outcomes_of(task, [*models], [float_journal, *journals])
+        if reference is None:
+            reference = scores_of(float_outcomes)
+            for recipe in unquantized:
+                store.put(experiment.name(recipe), record_of(experiment, task, recipe, reference, reference, {}))
+        for sharers, own_outcomes, journal in zip(group, outcomes, journals, strict=True):
+            scores = scores_of(own_outcomes)
+            for own in sharers:
+                store.put(own.name, record_of(experiment, task, own.recipe, scores, reference, own.details))
+            journal.delete()
+    float_journal.delete()
 
 
 @torch.no_grad()
-def outcomes_of(task: Task, models: list[nn.Module]) -> list[list[Any]]:
-    """Each sample's outcome under the float model, and then under each of `models`."""
+def outcomes_of(task: Task, models: list[nn.Module], journals: list[Journal] | None = None) -> list[list[Outcome]]:
+    """Each sample's outcome under the float model, and then under each of `models`. Each of those has a journal."""
+    journals = journals or [Journal() for _ in range(1 + len(models))]
     samples = task.splits.evaluation
     groups = task.groups(samples)
-    outcomes: list[list[Any]] = [[None] * len(samples) for _ in range(1 + len(models))]
-    for group, batch in _progress(
-        zip(groups, task.batches(samples, groups), strict=True), task, "evaluating", len(groups)
-    ):
-        reference, members = task.predict(task.model, batch), [samples[index] for index in group]
-        for own, model in zip(outcomes, [None, *models], strict=True):
-            output = reference if model is None else task.predict(model, batch)
-            for index, outcome in zip(group, task.outcomes(members, batch, output, reference), strict=True):
-                own[index] = outcome
-    return outcomes
+    pending = [number for number in range(len(groups)) if any(number not in own.batches for own in journals)]
+    batches = zip(pending, task.batches(samples, [groups[number] for number in pending]), strict=True)
+    for number, batch in progress(batches, task, "evaluating", len(groups), done=len(groups) - len(pending)):
+        reference, members = task.predict(task.model, batch), [samples[index] for index in groups[number]]
+        for journal, model in zip(journals, [None, *models], strict=True):
+            if number not in journal.batches:
+                output = reference if model is None else task.predict(_at_batch(model, number), batch)
+                journal.add(number, task.outcomes(members, batch, output, reference))
+    return [journal.outcomes(groups) for journal in journals]
 
 
-def summarise(scores: Scores, reference: Scores) -> dict[str, dict[str, float]]:
-    summary = {}
-    for metric, values in scores.items():
-        if not np.isfinite(values).all():
-            raise ValueError(f"The {metric} is not a number: the model's output holds NaN or Inf. Try dtype=float32.")
-        summary[metric] = difference(values, reference[metric])
-    return summary
-
-
-def evaluate(experiment: Experiment, recipes: list[Recipe], store: Store) -> None:
-    task, cfg = build_task(experiment), experiment.cfg
-    splits = task.splits
-    counts = bootstrap_counts(len(splits.evaluation), cfg.eval.resamples)
-
-    def put(recipe: Recipe, scores: Scores, reference: Scores, details: dict[str, Any]) -> None:
-        record = {
-            "experiment": experiment.key(recipe),
-            "model": cfg.model.label,
-            "task": splits.name if splits.name.startswith("glue/") else experiment.task,
-            "format": recipe.name,
-            "data": splits.name,
-            "is_labelled": splits.is_labelled,
-            "n_eval": len(splits.evaluation),
-            "n_calibration": len(splits.calibration) if not is_fp32(recipe) else 0,
-            "seed": cfg.seed,
-            "checkpoint": experiment.checkpoint.name,
-            "revision": experiment.checkpoint.revision,
-            "device": torch.cuda.get_device_name(task.device) if task.device.type == "cuda" else task.device.type,
-            "dtype": cfg.dtype,
-            "recipe": recipe.describe(),
-            "protocol": task.protocol | {"rows": cfg.calibration.rows, "batch_size": task.batch_size},
-            "versions": versions(cfg.model.library) | {"source": source_digest()},
-            "scores": summarise(scores, reference),
-            "resampled": {metric: scores[metric][1:].round(4).tolist() for metric in list(scores)[:_PAIRED_METRICS]},
-        }
-        store.put(experiment.name(recipe), record | details)
-
-    planned = _distinct_plans(task, [recipe for recipe in recipes if not is_fp32(recipe)])
-    for plan, sharers in planned:
-        for recipe, _ in sharers:
-            replace(plan, recipe=recipe.describe()).save(store.plan_path(experiment.name(recipe)))
-    model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())
-    at_once = max(int(cfg.eval.memory_gb * 2**30 / model_bytes), 1)
-    for start in range(0, max(len(planned), 1), at_once):
-        group = planned[start : start + at_once]
-        outcomes = outcomes_of(task, [ql.apply(task.model, plan) for plan, _ in group])
-        reference = task.score(outcomes[0], counts)
-        for recipe in recipes if start == 0 else []:
-            if is_fp32(recipe):
-                put(recipe, reference, reference, {})
-        for (_, sharers), own in zip(group, outcomes[1:], strict=True):
-            scores = task.score(own, counts)
-            for recipe, details in sharers:
-                put(recipe, scores, reference, details)
+def _at_batch(model: nn.Module, number: int) -> nn.Module:
+    """Stochastic rounding must draw the same numbers for a batch, whether or not the run was resumed."""
+    for site in getattr(model, "quantlib_sites", {}).values():
+        site.draws = number * _DRAWS_PER_BATCH
+    return model

@@ -2,31 +2,31 @@
 
 import copy
 import json
-import sys
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
-import xxhash
 from omegaconf import DictConfig, open_dict
 
-import quantlib
 from quantlib.recipes import Recipe
 
-from .. import data
-from ..data.splits import Splits, stamp
+from .. import data, digests
+from ..data.splits import Splits
 from ..errors import missing_extra
 from ..models import checkpoints
 from ..models.checkpoints import Checkpoint
-from ..settings import plain
+from ..settings import flattened, plain
 from ..store import slug
+from . import code
 
 _PACKAGES = ("quantlib-fp8", "torch", "torchvision", "numba", "numpy", "pillow", "timm", "transformers", "pycocotools")
 _OPENMMLAB_PACKAGES = ("mmdet", "mmsegmentation", "mmengine", "mmcv", "mmcv-lite")
+_SOFTWARE = "versions."
+# They say where a file is, or how to fit the work in memory, and change no score.
+_INCIDENTAL_SETTINGS = ("model.checkpoint", "model.sha256", "eval.memory_gb")
 # At their own sizes these models would take a CPU minutes a photo, and the sample is meant to be quick.
 _SAMPLE_SIZES = {"detection": [640, 640], "segmentation": [512, 256]}
 # By the end of a transformers checkpoint's class name.
@@ -48,7 +48,8 @@ class Experiment:
     task: str
     splits: Splits
     checkpoint: Checkpoint
-    identity: str  # a digest of the settings, the checkpoint and the samples
+    # All that decides a score but the recipe: each setting's value, and a digest of each other input's content.
+    inputs: dict[str, Any]
 
     @classmethod
     def of(cls, cfg: DictConfig) -> "Experiment":
@@ -60,57 +61,34 @@ class Experiment:
         if splits.name == "sample" and cfg.model.library == "openmmlab" and "resize" not in cfg.model:
             with open_dict(cfg := copy.deepcopy(cfg)):
                 cfg.model.resize = _SAMPLE_SIZES[task]
-        settings = {key: plain(cfg[key]) for key in ("model", "seed", "device", "dtype", "calibration")}
-        settings["model"] = {key: value for key, value in settings["model"].items() if key != "checkpoint"}
-        settings["eval"] = {key: value for key, value in cfg.eval.items() if key != "memory_gb"}
-        settings["task"] = [
-            task,
-            cfg.glue.length if task == "text" else plain(cfg.lm) if task == "perplexity" else None,
-        ]
-        samples = [[(s.input, s.label, s.part) for s in split] for split in (splits.calibration, splits.evaluation)]
-        sources = [checkpoint.revision, _own_code(cfg.model), splits.name, splits.class_names, samples]
-        return cls(cfg, task, splits, checkpoint, _digest(settings, sources))
+        contents = {"data": splits.digest, "checkpoint": checkpoint.revision, "model_code": code.of_model(cfg.model)}
+        software = flattened(versions(cfg.model.library), _SOFTWARE)
+        return cls(cfg, task, splits, checkpoint, _deciding_settings(cfg, task) | contents | software)
+
+    def with_inputs(self, **inputs: str) -> "Experiment":
+        return replace(self, inputs=self.inputs | inputs)
 
     def key(self, recipe: Recipe) -> str:
-        return _digest(self.identity, recipe.describe())
+        """Equal for results that differ only in the software that made them."""
+        own = {name: value for name, value in self.inputs.items() if not name.startswith(_SOFTWARE)}
+        return digests.of_data(own, self.splits.name, recipe.describe())
 
     def name(self, recipe: Recipe) -> str:
         """The result's name in the store."""
-        digest = _digest(self.key(recipe), source_digest(), versions(self.cfg.model.library))
-        return slug(self.cfg.model.label, self.splits.name, recipe.name, digest)
+        return f"{self.prefix(recipe)}-{digests.of_data(self.key(recipe), self.inputs)}"
+
+    def prefix(self, recipe: Recipe) -> str:
+        """Of the names of this model's results on this data and in this recipe, whatever the other inputs."""
+        return slug(self.cfg.model.label, self.splits.name, recipe.name)
 
 
-def _digest(*parts: Any) -> str:
-    def fallback(value: Any) -> Any:
-        return stamp(value) if isinstance(value, Path) else repr(value)
-
-    return xxhash.xxh3_64_hexdigest(json.dumps(parts, default=fallback).encode())
-
-
-@cache
-def source_digest() -> str:
-    """Of the code that computes results. The code that only shows them is left out."""
-    roots = Path(quantlib.__file__).parent, Path(__file__).parents[1]
-    files = [
-        path for root in roots for path in sorted(root.rglob("*.py")) if path.parent.name not in ("reports", "mac")
-    ]
-    return xxhash.xxh3_64_hexdigest(b"".join(path.read_bytes() for path in files))
-
-
-def _own_code(model: DictConfig) -> list[str]:
-    """A digest of the user's config file, module or package that defines the model."""
-    if model.library == "openmmlab" and (config := Path(model.name).expanduser()).is_file():
-        return [xxhash.xxh3_64_hexdigest(config.read_bytes())]
-    target = model.get("_target_")
-    if not target or target.startswith("quantlib_tasks."):
-        return []
-    if "" not in sys.path:
-        sys.path.append("")  # so that a model in the current folder can be named
-    if (spec := find_spec(top := target.partition(".")[0])) is None:
-        raise ValueError(f"model._target_: there is no module named {top!r} here or among the installed ones.")
-    folders = spec.submodule_search_locations or []
-    files = [path for folder in folders for path in sorted(Path(folder).rglob("*.py"))] or [Path(str(spec.origin))]
-    return [xxhash.xxh3_64_hexdigest(path.read_bytes()) for path in files if path.is_file()]
+def _deciding_settings(cfg: DictConfig, task: str) -> dict[str, Any]:
+    groups = {group: plain(cfg[group]) for group in ("model", "seed", "dtype", "calibration", "eval")}
+    if task == "text":
+        groups["glue"] = {"length": cfg.glue.length}
+    if task == "perplexity":
+        groups["lm"] = plain(cfg.lm)
+    return {key: value for key, value in flattened(groups).items() if key not in _INCIDENTAL_SETTINGS}
 
 
 @cache
@@ -119,7 +97,7 @@ def versions(library: str) -> dict[str, str]:
     for package in _PACKAGES + (_OPENMMLAB_PACKAGES if library == "openmmlab" else ()):
         with suppress(metadata.PackageNotFoundError):
             found[package] = metadata.version(package)
-    return found
+    return found | {"source": code.of_quantlib()}
 
 
 def head_of(checkpoint: Checkpoint) -> str:

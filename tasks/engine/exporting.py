@@ -4,23 +4,22 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-import torch
 from omegaconf import DictConfig
 
 import quantlib as ql
 from quantlib.recipes import Recipe
 
 from ..errors import missing_extra
-from ..settings import exports, is_fp32
+from ..settings import exports
 from ..store import Store
 from ..task import Task
-from .evaluation import CalibrationBatches
 from .experiment import Experiment
+from .planning import run_once
 from .tasks import build_task
 
 
 def check_export(cfg: DictConfig, recipe: Recipe) -> None:
-    if is_fp32(recipe):
+    if recipe.is_float:
         raise ValueError("export= needs a quantized format, not fp32.")
     if "onnx" in exports(cfg) and cfg.model.library == "openmmlab":
         raise ValueError("OpenMMLab's models do not export to ONNX here. Use export=safetensors.")
@@ -31,16 +30,14 @@ def check_export(cfg: DictConfig, recipe: Recipe) -> None:
 def _example(task: Task) -> Any:
     """The arguments with which the task calls its model."""
     calls = []
-    with (
-        task.model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs or args), with_kwargs=True),
-        torch.no_grad(),
-    ):
-        task.calibrate_on(task.model, next(iter(CalibrationBatches(task))))
+    with task.model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs or args), with_kwargs=True):
+        run_once(task)
     return calls[0]
 
 
-def export(experiment: Experiment, recipe: Recipe, store: Store) -> list[Path]:
-    task, name = build_task(experiment), experiment.name(recipe)
+def export(experiment: Experiment, name: str, store: Store) -> list[Path]:
+    """`name` is that of a stored result."""
+    task = build_task(experiment)
     quantized, paths = ql.apply(task.model, ql.Plan.load(store.plan_path(name))), []
     for kind in exports(experiment.cfg):
         paths.append(path := store.folder / "models" / f"{name}.{kind}")

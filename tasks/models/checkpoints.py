@@ -1,7 +1,9 @@
 """Find a model's weights and say exactly which they are, without importing torch."""
 
 import json
+import re
 import shutil
+import urllib.parse
 import urllib.request
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,16 +14,21 @@ from omegaconf import DictConfig
 from quantlib.errors import unknown
 from quantlib.files import atomic
 
+from .. import digests
 from ..cache import FINETUNE_SETTINGS, cache_folder, finetuned_folder
 from ..data.glue import task_name
-from ..data.splits import stamp
 from ..errors import Unavailable, first_line
+
+# What a trainer or a person leaves beside a model. An optimizer's state is twice the size of the weights.
+_NOT_THE_MODEL = re.compile(r"\..*|.*\.(md|log)|(optimizer|scheduler|scaler|rng_state.*)\.pth?")
+# torch.hub and OpenMMLab end a file's name with the first digits of its SHA-256. Eight decimal digits may be a date.
+_CHECKSUM_IN_NAME = re.compile(r"-(?!(?:19|20)\d{6}\.)([0-9a-f]{8,64})\.\w+$")
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     name: str  # for readers: a hub id, an address, or a local file's name
-    revision: str  # the hub's commit, or a digest of the local files' sizes and times
+    revision: str  # the hub's commit, or a digest of the local files' content
     path: Path  # the file or folder of weights
     # A folder with the architecture and preprocessing, for a hub model whose weights `path` replaces.
     base: Path | None = None
@@ -33,6 +40,8 @@ def resolve(cfg: DictConfig, is_sample: bool) -> Checkpoint:
         path = Path(model.checkpoint).expanduser()
         if not path.exists():
             raise ValueError(f"model.checkpoint: no file or folder at {path}.")
+        if model.sha256 and not (path.is_file() and _has_checksum(path, str(model.sha256).lower())):
+            raise ValueError(f"model.checkpoint is not a file whose SHA-256 starts with {model.sha256}.")
         # timm knows its own architectures by name.
         is_built_in = model.library == "timm" and str(model.name).rpartition("/")[0] in ("", "timm")
         if path.is_file() and model.library in ("timm", "transformers") and not is_built_in:
@@ -63,8 +72,13 @@ def _with_default_tag(architecture: str) -> str:
 
 
 def _local(path: Path, name: str | None = None) -> Checkpoint:
-    files = sorted(file for file in path.iterdir() if file.is_file()) if path.is_dir() else [path]
-    return Checkpoint(name or path.resolve().name, xxhash.xxh3_64_hexdigest(repr([*map(stamp, files)]).encode()), path)
+    files = _model_files(path) if path.is_dir() else [path]
+    names = [file.name for file in files if file != path]
+    return Checkpoint(name or path.resolve().name, digests.of_data(names, digests.of_files(files)), path)
+
+
+def _model_files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if file.is_file() and not _NOT_THE_MODEL.fullmatch(file.name))
 
 
 def _named(name: str, revision: str | None, weights: bool = True) -> Checkpoint:
@@ -94,18 +108,34 @@ def _finetuned(task: str, cfg: DictConfig) -> Checkpoint:
 
 
 def _downloaded(url: str, cfg: DictConfig) -> Checkpoint:
-    filename = url.rpartition("/")[2]
+    filename = urllib.parse.urlsplit(url).path.rpartition("/")[2]
+    in_name = _CHECKSUM_IN_NAME.search(filename)
+    checksum = str(cfg.model.sha256 or (in_name[1] if in_name else "")).lower()
     by_hand = cfg.weights or (cfg.data.root and Path(cfg.data.root).expanduser().resolve().parent / "weights")
     if by_hand and (path := Path(by_hand).expanduser() / filename).is_file():
+        if not _has_checksum(path, checksum):
+            raise ValueError(f"{path} is not the published file, whose SHA-256 starts with {checksum}. Fetch it again.")
         return _local(path, url)
     path = cache_folder() / "weights" / xxhash.xxh3_64_hexdigest(url.encode()) / filename
-    if not path.exists():
-        try:
-            with urllib.request.urlopen(url, timeout=20) as response, atomic(path) as draft:
-                with draft.open("wb") as file:
-                    shutil.copyfileobj(response, file)
-                if response.length:
-                    raise OSError("the download ended early")
-        except OSError as error:
-            raise Unavailable(f"Cannot download {url} ({first_line(error)}).") from error
+    if not path.exists() or not _has_checksum(path, checksum):
+        _download(url, path, checksum)
     return _local(path, url)
+
+
+def _has_checksum(path: Path, first_digits: str) -> bool:
+    return not first_digits or digests.sha256(path).startswith(first_digits)
+
+
+def _download(url: str, path: Path, checksum: str) -> None:
+    try:
+        with urllib.request.urlopen(url, timeout=20) as response, atomic(path) as draft:
+            if response.headers.get_content_type() == "text/html":
+                raise OSError("the address gives a web page")
+            with draft.open("wb") as file:
+                shutil.copyfileobj(response, file)
+            if response.length:
+                raise OSError("the download ended early")
+            if not _has_checksum(draft, checksum):
+                raise OSError(f"it gives another file than the one whose SHA-256 starts with {checksum}")
+    except OSError as error:
+        raise Unavailable(f"Cannot download {url} ({first_line(error)}).") from error

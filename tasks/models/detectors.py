@@ -84,5 +84,3 @@ def load(cfg: DictConfig, checkpoint: Checkpoint) -> tuple[nn.Module, _Transform
         model, pipeline = openmmlab.build("mmdet", cfg, checkpoint)
         return model, _OpenMMLab(pipeline)
     raise unknown("library for detection", cfg.model.library, ("transformers", "openmmlab"))
-
-

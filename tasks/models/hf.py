@@ -3,7 +3,6 @@
 from typing import Any
 
 import transformers
-
 from torch import nn
 
 from quantlib.recipes import several

@@ -25,6 +25,8 @@ _PROVENANCE = (
     "dtype",
     "id",
 )
+# column: the inputs that it tells apart
+_DIGESTS = {"data_digest": ("data",), "code_digest": ("model_code", "model_imports")}
 COLUMNS = [
     *_FIRST,
     "metric",
@@ -33,9 +35,12 @@ COLUMNS = [
     "delta_low",
     "delta_high",
     "options",
+    "settings",
     *_PROVENANCE,
+    *_DIGESTS,
     "protocol",
     "versions",
+    "notes",
 ]
 
 
@@ -48,7 +53,12 @@ def changed_options(result: Result) -> dict[str, Any]:
 
 def records(result: Result) -> list[dict[str, Any]]:
     shared = {key: result.get(key) for key in (*_FIRST, *_PROVENANCE)}
-    nested = {"options": changed_options(result), "protocol": result["protocol"], "versions": result["versions"]}
+    inputs = result.get("inputs", {})
+    shared |= {column: "+".join(inputs[name] for name in names if name in inputs) for column, names in _DIGESTS.items()}
+    shared["notes"] = " ".join(result.get("notes", ()))
+    nested = {"options": changed_options(result)} | {
+        key: result.get(key) for key in ("settings", "protocol", "versions")
+    }
     shared |= {key: json.dumps(value, ensure_ascii=False) if value else "" for key, value in nested.items()}
     return [{**shared, "metric": metric, **score} for metric, score in result["scores"].items()]
 

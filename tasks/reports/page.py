@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import xxhash
-
 from quantlib.files import write_text
 from quantlib.formats import get_format
 
+from .. import digests
 from ..store import BINS_PER_OCTAVE, OCTAVES, Result, Store, slug
 from . import frames, tables
 
@@ -19,7 +18,7 @@ _WORST = 8
 
 def write(store: Store, results: Mapping[str, Result]) -> Path:
     first = next(iter(results.values()))
-    digest = xxhash.xxh3_64_hexdigest(repr([(label, result["id"]) for label, result in results.items()]).encode())
+    digest = digests.of_data([(label, result["id"], result.get("plan_files")) for label, result in results.items()])
     path = store.folder / "reports" / f"{slug(first['model'], first['data'], digest)}.html"
     if not path.exists():
         write_text(path, render(results))

@@ -57,10 +57,15 @@ def sizes(results: Mapping[str, Result]) -> str:
     return f"{first['data']}, {first['n_eval']:,} {unit}" + (f" ({calibration:,} to calibrate)" if calibration else "")
 
 
+def notes_of(results: Mapping[str, Result]) -> list[str]:
+    return list(dict.fromkeys(note for result in results.values() for note in result.get("notes", ())))
+
+
 def _provenance(results: Mapping[str, Result]) -> str:
     checkpoint = next(iter(results.values()))["checkpoint"]
     name = checkpoint.rpartition("/")[2] if "://" in checkpoint else checkpoint
-    return f"{sizes(results)}; {name}; on {', '.join(dict.fromkeys(r['device'] for r in results.values()))}"
+    devices = ", ".join(dict.fromkeys(result["device"] for result in results.values()))
+    return ". ".join([f"{sizes(results)}; {name}; on {devices}", " ".join(notes_of(results))]).removesuffix(". ")
 
 
 def comparison(results: Mapping[str, Result]) -> str:
@@ -79,7 +84,8 @@ def comparison(results: Mapping[str, Result]) -> str:
         if "mac_share" in r
     ]
     note = [SAMPLE_NOTE] if first["data"] == "sample" else []
-    return "\n\n".join([*note, f"{first['model']} ({first['checkpoint']}) on {sizes(results)}", table, *shares])
+    title = f"{first['model']} ({first['checkpoint']}) on {sizes(results)}"
+    return "\n\n".join(filter(None, [*note, title, table, "\n".join([*shares, *notes_of(results)])]))
 
 
 def _with_means(rows: list[Row]) -> list[tuple[str, list[Row]]]:

@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import quantlib as ql
 from quantlib.calibration.histogram import Histogram
-from quantlib.plan.matrices import multiply_rows
 from quantlib.calibration.sampling import Patches, RowSampler
+from quantlib.plan.matrices import multiply_rows
 
 from ..support import Wrap, cnn, gpt, run
 

@@ -353,3 +353,15 @@ def test_a_weight_that_comes_from_the_input_is_never_replaced_by_the_calibrated_
         torch.randn(2, 30, 8),
     )
     assert relative_error(run(ql.quantize(model, [x[0]], "auto"), x[1]), run(model, x[1])) < 0.2
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@pytest.mark.parametrize("make", [lambda: nn.Conv2d(256, 64, 3), lambda: nn.Linear(16, 256)])
+def test_on_cuda_tf32_never_rounds_the_products_and_the_users_setting_stays(make, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    layer, x = make(), torch.randn(8, 256, 16, 16)
+    quantized = ql.quantize(layer, [x], "int8")
+    expected = run(quantized, x)
+    assert relative_error(run(quantized.cuda(), x.cuda()).cpu(), expected) < 1e-5
+    assert torch.backends.cuda.matmul.allow_tf32 and torch.backends.cudnn.allow_tf32

@@ -2,7 +2,9 @@ from pathlib import Path
 
 import pytest
 
-from quantlib import codecs, formats, launch, rewrite, rule
+from quantlib import codecs, formats
+from quantlib.codecs import constants, rule
+from quantlib.runtime.simulate import Simulation
 from quantlib_tasks.cli import regress
 
 from ..runner_support import save_bert, sentences
@@ -11,13 +13,15 @@ from ..runner_support import save_bert, sentences
 def flush_subnormals(monkeypatch):
     simulate = codecs.simulate
     monkeypatch.setattr(
-        codecs, "simulate", lambda x, format, *rest: simulate(x, formats.without_subnormals(format), *rest)
+        codecs,
+        "simulate",
+        lambda x, format, *rest, **more: simulate(x, formats.without_subnormals(format), *rest, **more),
     )
 
 
 def truncate(monkeypatch):
-    def toward_zero(x, format, scale, *_):
-        scaled = rule.clip(x / scale, grid := launch.grid_for(format, x))
+    def toward_zero(x, format, scale, *_, **__):
+        scaled = rule.clip(x / scale, grid := constants.grid_for(format, x))
         step = rule.step_at(scaled, grid, grid.one)
         return (scaled / step).trunc() * step * scale
 
@@ -26,10 +30,10 @@ def truncate(monkeypatch):
 
 def skip_one_input(monkeypatch):
     """At run time only: the plan still lists the layer."""
-    rounded = rewrite.Quantizer.input
+    rounded = Simulation.round_input
     monkeypatch.setattr(
-        rewrite.Quantizer,
-        "input",
+        Simulation,
+        "round_input",
         lambda self, x, axis: x if self.site.layer.endswith("attention.self.key") else rounded(self, x, axis),
     )
 
