@@ -4,7 +4,7 @@ BIN := .venv/bin
 RUN := $(BIN)/python tasks/run.py
 TABLES := $(basename $(notdir $(wildcard conf/table/*.yaml)))
 
-.PHONY: install test lint finetune bench regress baseline claims replicate publish $(TABLES)
+.PHONY: install test test-oldest lint finetune bench regress baseline claims replicate publish $(TABLES)
 
 install: .venv/.openmmlab
 
@@ -42,6 +42,13 @@ baseline: install
 
 test: .venv/.dev
 	$(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
+
+# The floors in pyproject.toml. The extras take the newest versions that go with them.
+test-oldest:
+	$(PYTHON) -m venv .venv-oldest
+	sed -n '/^dependencies/,/^]/s/ *"\(.*\)>=\([^,"]*\).*/\1==\2/p' pyproject.toml > .venv-oldest/floors.txt
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/floors.txt --editable '.[openmmlab,onnx,cluster,test]'
+	.venv-oldest/bin/python -m pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -14,9 +14,9 @@ import torch
 from torch import nn
 
 import quantlib as ql
-from quantlib.folding import fold
-from quantlib.modules import light_copy
-from quantlib_tasks.evaluation import CalibrationBatches
+from quantlib.interception.copying import independent_copy
+from quantlib.interception.folding import fold
+from quantlib_tasks.engine.planning import CalibrationBatches
 from quantlib_tasks.task import Task
 
 from . import hooks, peers
@@ -99,7 +99,7 @@ def search() -> Iterator[Row]:
 def _row_by_hooks(model: str) -> dict[str, float]:
     """Each image is decoded once and kept, BatchNorm is folded, and the three searches share one pass."""
     task = task_for(model)
-    batches, folded = calibration_batches(task), light_copy(task.model)
+    batches, folded = calibration_batches(task), independent_copy(task.model)
     fold(folded, ql.calibrate(task.model, batches[:1], rows=0).folds)
     peaks = hooks.input_peaks(folded, run := runner(task, batches))
     models = {name: hooks.quantized(folded, peaks, choice) for name, choice in hooks.choose(folded, run, peaks).items()}

@@ -104,8 +104,8 @@ def _en_dtypes(format: ql.Format) -> Cast | None:
 
 def _compiled(build: Callable[[ql.Format], Cast | None]) -> Callable[[ql.Format], Cast | None]:
     # Every format's cast has the same code object, so together they would pass the default limit.
-    options: dict[str, Any] = {"recompile_limit": 256, "isolate_recompiles": True}
-    return lambda format: (cast := build(format)) and torch.compile(cast, **options)
+    torch._dynamo.config.recompile_limit = 256
+    return lambda format: (cast := build(format)) and torch.compile(cast)
 
 
 _ON_ANY_DEVICE = {

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 import quantlib as ql
-from quantlib.contest import Contest
-from quantlib.selection import streamed_losses
+from quantlib.selection.options import SiteOptions
+from quantlib.selection.selecting import streamed_losses
 
 from . import hooks
 from .models import runner
@@ -21,11 +21,11 @@ def sampling() -> Iterator[dict[str, Any]]:
         task = task_for(model, "eval.limit=1", *own)
         batches = calibration_batches(task)
         calibration = ql.calibrate(task.model, batches, forward=task.calibrate_on)
-        contests = {layer: Contest(seen, ql.get_recipe("all_mixed")) for layer, seen in calibration.sites.items()}
-        losses, excess = streamed_losses(calibration, list(contests.values()), batches), []
+        options = {layer: SiteOptions(seen, ql.get_recipe("all_mixed")) for layer, seen in calibration.sites.items()}
+        losses, excess = streamed_losses(calibration, list(options.values()), batches), []
         for site in ql.select(calibration, "all_mixed").sites:
-            assert site.weight
-            chosen = [(a.format, b.format) for a, b in contests[site.layer].pairs].index(
+            assert site.input and site.weight
+            chosen = [(a.format, b.format) for a, b in options[site.layer].pairs].index(
                 (site.input.format, site.weight.format)
             )
             excess.append(100 * float(losses[site.layer][chosen] / losses[site.layer].min() - 1))

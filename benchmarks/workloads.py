@@ -7,8 +7,10 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from quantlib_tasks import evaluation
-from quantlib_tasks.experiment import Experiment
+from quantlib_tasks.engine.evaluation import outcomes_of
+from quantlib_tasks.engine.experiment import Experiment
+from quantlib_tasks.engine.planning import CalibrationBatches
+from quantlib_tasks.engine.tasks import build_task
 from quantlib_tasks.settings import compose
 from quantlib_tasks.task import Task
 
@@ -16,11 +18,11 @@ from quantlib_tasks.task import Task
 def task_for(model: str, *overrides: str, device: str = "cpu") -> Task:
     if not os.environ.get("QUANTLIB_DATA"):
         raise ValueError("The model benchmarks need real data: set QUANTLIB_DATA (see docs/data.md).")
-    return evaluation.build_task(Experiment.of(compose([f"model={model}", f"device={device}", *overrides])))
+    return build_task(Experiment.of(compose([f"model={model}", f"device={device}", *overrides])))
 
 
 def calibration_batches(task: Task) -> list[Any]:
-    return list(evaluation.CalibrationBatches(task))
+    return list(CalibrationBatches(task))
 
 
 def full_length_batches(task: Any, samples: int, length: int = 128) -> list[Any]:
@@ -32,6 +34,6 @@ def full_length_batches(task: Any, samples: int, length: int = 128) -> list[Any]
 
 
 def scores_of(task: Task, models: dict[str, nn.Module]) -> dict[str, dict[str, float]]:
-    outcomes = evaluation.outcomes_of(task, list(models.values()))[1:]
+    outcomes = outcomes_of(task, list(models.values()))[1:]
     scores = (task.score(own, np.ones((1, len(own)), int)) for own in outcomes)
     return {name: {metric: value[0] for metric, value in own.items()} for name, own in zip(models, scores, strict=True)}

@@ -9,7 +9,7 @@ from .errors import unknown
 from .formats import FORMAT_NAMES, Format, get_format
 
 SCOPES = ("attention", "extra")
-_KINDS_OF_VALUE = {
+_KINDS_OF_VALUE: dict[Any, str] = {
     bool: "true or false",
     bool | None: "true or false",
     int: "a whole number",

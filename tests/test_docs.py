@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from quantlib_tasks.settings import checked_arguments
+from quantlib_tasks.cli.arguments import checked_arguments
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

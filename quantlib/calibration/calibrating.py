@@ -127,7 +127,7 @@ def _summarise(watcher: Watcher, folds: Mapping[str, str]) -> tuple[dict[str, Si
             bias=bias,
             input=input,
             other=others[0] if others else None,
-            rows=observer.sampler and observer.sampler.rows(),
+            rows=observer.sampler.rows() if observer.sampler else None,
             is_constant=address.parameter is not None and address.parameter not in rewritten,
         )
     return sites, skipped

@@ -36,7 +36,7 @@ def _weights_of(name: str, module: nn.Module) -> Iterator[tuple[Address, Tensor]
     elif is_gpt2_linear(module):
         kind = "linear"
     elif isinstance(module, tuple(STANDARD_KINDS)):
-        weights = {"weight": module.weight}  # type: ignore[attr-defined]
+        weights = {"weight": module.weight}  # type: ignore[dict-item]
     for own, parameter in weights.items():
         parts: Sequence[tuple[int, int] | None] = [None]
         if own == "in_proj_weight" and kind == "linear":

@@ -24,7 +24,7 @@ def table_of(format: Format, dtype: torch.dtype, device: torch.device) -> Table:
     codes = np.array([first_codes[value] for value in format.finite_values], np.int32)
     middles = (values[:-1] + values[1:]) / 2
     ties_go_up = middles > 0 if format.ties_away else codes[1:] % 2 < codes[:-1] % 2
-    limits = middles.astype(np.float64 if dtype == torch.float64 else np.float32)
+    limits = middles.copy() if dtype == torch.float64 else middles.astype(np.float32)
     rounds_up = (limits > middles) | ((limits == middles) & ties_go_up)
     limits[rounds_up] = np.nextafter(limits[rounds_up], -np.inf)
     return Table(*(lasting_tensor(array, device) for array in (values.astype(limits.dtype), codes, limits)))

@@ -18,7 +18,7 @@ from ..interception.operations import Call
 from ..interception.wrapping import wrapped_methods
 from ..plan import Plan, Quantization, Site
 from ..plan.matrices import along, from_matrix
-from ..runtime.applying import plan_of, sites_of
+from ..runtime.applying import layer_of, plan_of, sites_of
 from ..runtime.routing import route
 from ..runtime.simulate import Simulation
 from .packed import stored_weight
@@ -37,6 +37,7 @@ _TYPES_BY_NAME = {
 ONNX_TYPES = {get_format(name): dtype for name, dtype in _TYPES_BY_NAME.items()}
 _TYPE_NUMBERS = {torch.float8_e4m3fn: 17, torch.float8_e5m2: 19}  # in onnx.TensorProto
 ADVICE = "The recipes int8 and nia export, and so do all_mixed and auto with candidates=[int8,uint8,e4m3fn,e5m2]."
+_MAX_BIAS = 2**30  # which leaves half of INT32 for the sum of products
 _MAX_BYTES = 2**31 - 2**24  # of one protobuf message
 
 
@@ -108,9 +109,16 @@ class _Emitter(Simulation):
         self.right = site.weight and _Constants(site.weight, int(site.address.kind == "conv_transpose"), offset_weights)
         self.offset = None if site.offset is None or site.smoothing is None else site.offset / site.smoothing
         self.codes = None
+        self.keeps_bias_apart = not self._bias_fits_int32(layer_of(model, site))
         if self.right and site.owns_weight and site.address.parameter:
             shape = site.address.weight_in(model.get_parameter(site.address.parameter)).shape
             self.codes = self.right.stored(from_matrix(stored_weight(model, site).codes, site.address.kind, shape))
+
+    def _bias_fits_int32(self, layer: Any) -> bool:
+        """ONNX Runtime turns a layer's bias into INT32, in units of the product of the two scales."""
+        if layer is None or not (self.left and self.right):
+            return False
+        return layer.bias is None or bool((layer.bias.abs() < _MAX_BIAS * self.left.scale * self.right.scale).all())
 
     def round_input(self, x: Tensor, axis: int) -> Tensor:
         if self.site.smoothing is not None:
@@ -125,7 +133,14 @@ class _Emitter(Simulation):
         x, weight = self.round_input(call.input, call.channel_axis), call.weight
         if self.right:
             weight = self.right.round(weight) if self.codes is None else self.right.decode(self.codes)
-        return self.corrected(call.run(x, weight), call.channel_axis)
+        return self.corrected(self._run(call, x, weight), call.channel_axis)
+
+    def _run(self, call: Call, x: Tensor, weight: Tensor) -> Tensor:
+        bias = call.arguments.get("bias")
+        if not self.keeps_bias_apart or bias is None or bias.ndim != 1 or "beta" in call.arguments:
+            return call.run(x, weight)
+        call.arguments["bias"] = torch.zeros_like(bias)
+        return call.run(x, weight) - along(-bias, call.channel_axis)  # an Add would be fused into the layer again
 
 
 def export_onnx(quantized: nn.Module, example: Any, path: str | Path, *, signed_weights: bool = False) -> None:

@@ -68,7 +68,7 @@ def _rebound(value: Any, copies: Copies) -> Any:
         return MethodType(_rebound(value.__func__, copies), _rebound(value.__self__, copies))
     if isinstance(value, partial):
         keywords = {name: _rebound(item, copies) for name, item in value.keywords.items()}
-        twin = partial(*(_rebound(item, copies) for item in (value.func, *value.args)), **keywords)
+        twin = partial(_rebound(value.func, copies), *(_rebound(item, copies) for item in value.args), **keywords)
         twin.__dict__.update(value.__dict__)
         return twin
     return value

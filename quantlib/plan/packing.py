@@ -1,6 +1,7 @@
 """Codes and scales at their true width."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
@@ -24,7 +25,8 @@ def pack_bits(codes: Tensor, bits: int) -> Tensor:
 
 
 def unpack_bits(packed: Tensor, bits: int, shape: list[int]) -> Tensor:
-    count, dtype = math.prod(shape), np.uint8 if bits <= 8 else np.int32
+    count = math.prod(shape)
+    dtype: Any = np.uint8 if bits <= 8 else np.int32
     if packed.dtype != torch.uint8 or packed.numel() != math.ceil(count * bits / 8):
         raise ValueError(f"{packed.numel()} elements of {packed.dtype} do not hold {count} codes of {bits} bits")
     if bits == 8:

@@ -102,7 +102,8 @@ class Plan:
         data = migrated(data)
         reader = storage.Reader(data["formats"], tensors)
         own = {key: value for key, value in data.items() if key in cls.__dataclass_fields__}
-        return cls(**own | {"sites": tuple(map(reader.site, data["sites"]))})
+        own["sites"] = tuple(map(reader.site, data["sites"]))
+        return cls(**own)
 
     def save(self, path: str | Path) -> None:
         """Write JSON. Tensors go to a safetensors file beside it, named by content so that no save spoils another."""

@@ -93,7 +93,8 @@ class Reader:
         return {key: self._value(value) for key, value in data.items()}
 
     def _quantization(self, data: Mapping[str, Any]) -> Quantization:
-        values = self._values(data) | {"format": self._formats[data["format"]]}
+        values = self._values(data)
+        values["format"] = self._formats[data["format"]]
         if isinstance(stored := values.get("scale"), Tensor):
             scale_format = values.get("scale_format", Quantization.scale_format)
             values["scale"] = packing.decode_scales(stored, scale_format, values.get("tensor_scale"))

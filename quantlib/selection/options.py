@@ -38,7 +38,8 @@ class SiteOptions:
         else:
             weight = Operand(self.matrix(), recipe.per_channel and self.site.address.kind != "unseen")
             weights = weight_candidates(weight, recipe)
-        self.pairs: list[Pair] = [(a, b) for a in inputs or [None] for b in weights if self._go_together(a, b)]
+        lefts: list[Quantization | None] = [*inputs] or [None]
+        self.pairs: list[Pair] = [(a, b) for a in lefts for b in weights if self._go_together(a, b)]
         if not self.pairs:
             raise ValueError(f"same_family leaves layer {self.site.layer!r} no pair: one side is INT and the other FP.")
         self._errors: dict[Pair, float] = {}

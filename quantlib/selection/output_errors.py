@@ -125,7 +125,8 @@ def screened_losses(
 ) -> tuple[Tensor, list[bool]]:
     """`losses`, and which of them are estimates: a large layer measures only the pairs that may win."""
     is_large = len(rows.values) * matrix.numel() * len(pairs) > _SMALL_JOB_MACS
-    if loss != "mse" or not is_large or len(pairs) <= sum(map(len, _sides(pairs))):
+    inputs, weights = _sides(pairs)
+    if loss != "mse" or not is_large or len(pairs) <= len(inputs) + len(weights):
         return losses(rows, matrix, bias, pairs, loss), [False] * len(pairs)
     errors, shortlist = _screen(rows, matrix, pairs)
     if len(shortlist) == 1:

@@ -1,4 +1,4 @@
-"""The embedded sample: photos that our dependencies ship, and sentences written for this project. It has no labels."""
+"""The embedded sample: photos that scikit-image ships, and sentences written for this project. It has no labels."""
 
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -8,12 +8,19 @@ from omegaconf import DictConfig
 
 from .splits import Sample, Splits
 
-_CALIBRATION_PHOTOS = ("china.jpg", "motorcycle_left.png", "rocket.jpg", "coins.png", "grass.png", "ihc.png")
+_CALIBRATION_PHOTOS = (
+    "motorcycle_left.png",
+    "rocket.jpg",
+    "hubble_deep_field.jpg",
+    "coins.png",
+    "grass.png",
+    "ihc.png",
+)
 _EVALUATION_PHOTOS = (
     "astronaut.png",
     "coffee.png",
     "chelsea.png",
-    "flower.jpg",
+    "gravel.png",
     "camera.png",
     "clock_motion.png",
     "brick.png",
@@ -23,10 +30,9 @@ _DENSE_PHOTOS = 2  # for each split, since detectors and segmenters take seconds
 
 
 def _photo(name: str) -> Sample:
-    package, folder = ("sklearn", "datasets/images") if name in ("china.jpg", "flower.jpg") else ("skimage", "data")
-    spec = find_spec(package)
+    spec = find_spec("skimage")
     assert spec and spec.origin
-    return Sample(Path(spec.origin).parent / folder / name)
+    return Sample(Path(spec.origin).parent / "data" / name)
 
 
 def read(cfg: DictConfig, task: str, calibration: Sequence[Sample] = ()) -> Splits:

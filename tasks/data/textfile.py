@@ -5,7 +5,7 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 SEPARATORS = "\t,;|"
 JSON_SUFFIXES = (".jsonl", ".ndjson")
@@ -83,7 +83,7 @@ def _json_rows(file: TextFile, wanted: Wanted) -> Iterator[Row]:
         yield row
 
 
-def _cells(lines: Sequence[str], separator: str, **options: bool | int) -> "csv.Reader":
+def _cells(lines: Sequence[str], separator: str, **options: bool | int) -> Any:
     # The limit, which is global, guards against an unclosed quote in a stream. Here the whole text is in memory.
     csv.field_size_limit(max(csv.field_size_limit(), sum(map(len, lines)) + len(lines)))
     return csv.reader((f"{line}\n" for line in lines), delimiter=separator, **options)  # type: ignore[arg-type]

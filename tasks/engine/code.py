@@ -75,7 +75,7 @@ class Imports:
 def _loaded_files() -> Iterator[str]:
     """Those of all modules but Python's, quantlib's and the installed ones. Relative, so that a project can move."""
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
-    others = tuple(os.path.join(folder, "") for folder in (*folders, *_ROOTS, *quantlib_conf.__path__))  # noqa: PTH118
+    others = tuple(f"{folder}{os.sep}" for folder in (*folders, *_ROOTS, *quantlib_conf.__path__))
     for name, module in list(sys.modules.items()):
         file = getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module would load it
         if isinstance(file, str) and not name.startswith("__") and not file.startswith(others):

@@ -1,6 +1,7 @@
 """Fine-tune BERT on GLUE tasks, into the cache that `model=bert` reads."""
 
 import json
+import math
 import shutil
 from typing import Any
 
@@ -43,6 +44,7 @@ def finetune(name: str, cfg: DictConfig) -> None:
 def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: str) -> Any:
     import torch
     import transformers
+    from transformers.trainer_pt_utils import LengthGroupedSampler
 
     transformers.set_seed(cfg.seed)
     options = cfg.finetune
@@ -60,11 +62,10 @@ def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: 
         num_train_epochs=options.epochs,
         per_device_train_batch_size=options.batch_size,
         learning_rate=options.learning_rate,
-        warmup_steps=0.1,
+        warmup_steps=math.ceil(0.1 * options.epochs * math.ceil(len(rows) / options.batch_size)),
         weight_decay=0.01,
         bf16=options.bfloat16,
         use_cpu=cfg.device == "cpu" or not torch.cuda.is_available(),
-        train_sampling_strategy="group_by_length",
         save_steps=0.1,
         save_total_limit=2,
         seed=cfg.seed,
@@ -73,9 +74,8 @@ def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: 
 
     class Trainer(transformers.Trainer):
         def _get_train_sampler(self, *args: Any) -> Any:
-            # This sampler's random state is not saved, so a resumed run would shuffle differently.
-            sampler = super()._get_train_sampler(*args)
-            sampler.generator = torch.Generator()
+            sampler = LengthGroupedSampler(self.args.train_batch_size, rows, generator=torch.Generator())
+            # Its random state is not saved, so a resumed run would otherwise shuffle differently.
             sampler.set_epoch = lambda epoch: sampler.generator.manual_seed(cfg.seed + epoch)
             return sampler
 

@@ -41,7 +41,7 @@ class Journal:
 
     def outcomes(self, groups: list[list[int]]) -> list[Outcome]:
         """In the samples' order. `groups` are the positions of each batch's samples."""
-        by_position = {}
+        by_position: dict[int, Outcome] = {}
         for number, positions in enumerate(groups):
             by_position.update(zip(positions, self.batches[number], strict=True))
         return [by_position[position] for position in range(len(by_position))]

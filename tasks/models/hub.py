@@ -1,50 +1,64 @@
 """Fetch a model from the Hugging Face hub, which is asked only for what its cache lacks."""
 
-from functools import partial
+import json
+from contextlib import suppress
+from fnmatch import fnmatch
 from pathlib import Path
 
 import huggingface_hub as hub
-from huggingface_hub.errors import CachedRepoTreeNotFoundError, IncompleteSnapshotError
-from huggingface_hub.utils import httpx
 
+from quantlib.files import write_text
+
+from ..cache import cache_folder
 from ..errors import Unavailable
 
-_SETTINGS, _WEIGHTS, _OLDER_WEIGHTS = ["*.json", "*.txt", "*.model"], "*.safetensors", "pytorch_model*.bin"
-_FAILURES = (OSError, httpx.HTTPError)
+_SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja")
+_WEIGHTS, _OLDER_WEIGHTS = "*.safetensors", "pytorch_model*.bin"
+_USUAL_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
 def snapshot(name: str, revision: str | None, weights: bool) -> Path:
     """The model's folder in the cache, which is named after its commit."""
     try:
         return _fetch(name, revision, weights)
-    except _FAILURES as error:
+    except Exception as error:  # each major version of the client raises another HTTP library's errors
         raise Unavailable(f"Cannot fetch {name} from the Hugging Face hub ({type(error).__name__}).") from error
 
 
 def _fetch(name: str, revision: str | None, weights: bool) -> Path:
-    download = partial(hub.snapshot_download, name, ignore_patterns=["*/*"])
-    wanted = [*_SETTINGS, _WEIGHTS] if weights else _SETTINGS
+    cached = (hub.try_to_load_from_cache(name, filename, revision=revision) for filename in _USUAL_FILES)
+    folder = next((Path(path).parent for path in cached if isinstance(path, str)), None)
     try:
-        folder = Path(download(revision=revision, allow_patterns=wanted, local_files_only=True))
-        hub.get_cached_repo_tree(name, revision=folder.name)
-    except CachedRepoTreeNotFoundError:
-        # timm and transformers cache single files with no listing, and the folder then passes for whole.
-        try:
-            # One try, since a listing is retried for half a minute.
-            hub.HfApi().model_info(name, revision=folder.name, timeout=10)
-        except _FAILURES:
-            has_weights = any(folder.glob(_WEIGHTS)) or any(folder.glob(_OLDER_WEIGHTS))
-            if (folder / "config.json").exists() and (has_weights or not weights):
-                return folder
-            raise
-        download(revision=folder.name, allow_patterns=wanted)
-    except IncompleteSnapshotError as error:
-        folder = Path(download(revision=Path(error.snapshot_path).name, allow_patterns=wanted))
-    except OSError:
-        folder = Path(download(revision=revision, allow_patterns=wanted))
-    if weights and not any(folder.glob(_WEIGHTS)):
-        try:
-            download(revision=folder.name, allow_patterns=_OLDER_WEIGHTS, local_files_only=True)
-        except IncompleteSnapshotError:
-            download(revision=folder.name, allow_patterns=_OLDER_WEIGHTS)
+        filenames = _listing(name, folder.name if folder else revision)
+    except Exception:
+        if folder and _is_usable(folder, weights):
+            return folder
+        raise
+    for filename in _wanted(filenames, weights):
+        if not (folder and (folder / filename).exists()):
+            folder = Path(hub.hf_hub_download(name, filename, revision=folder.name if folder else revision)).parent
+    if folder is None:
+        raise FileNotFoundError(name)
     return folder
+
+
+def _listing(name: str, revision: str | None) -> list[str]:
+    """timm and transformers cache single files, so only a listing tells whether a folder is whole."""
+    with suppress(OSError, ValueError):
+        return json.loads((cache_folder() / "listings" / f"{revision}.json").read_text(encoding="utf-8"))
+    model = hub.HfApi().model_info(name, revision=revision, timeout=10)
+    filenames = [file.rfilename for file in model.siblings or () if "/" not in file.rfilename]
+    with suppress(OSError):
+        write_text(cache_folder() / "listings" / f"{model.sha}.json", json.dumps(filenames))
+    return filenames
+
+
+def _wanted(filenames: list[str], weights: bool) -> list[str]:
+    has_safetensors = any(fnmatch(filename, _WEIGHTS) for filename in filenames)
+    patterns = (*_SETTINGS, _WEIGHTS if has_safetensors else _OLDER_WEIGHTS) if weights else _SETTINGS
+    return [filename for filename in filenames if any(fnmatch(filename, pattern) for pattern in patterns)]
+
+
+def _is_usable(folder: Path, weights: bool) -> bool:
+    has_weights = any(folder.glob(_WEIGHTS)) or any(folder.glob(_OLDER_WEIGHTS))
+    return (folder / "config.json").exists() and (has_weights or not weights)

@@ -2,7 +2,11 @@ import sys
 
 import pytest
 
+from quantlib_conf.format import register
+
 from .runner_support import colour_project
+
+register()
 
 
 @pytest.fixture

@@ -24,8 +24,15 @@ def test_perplexity_equals_the_models_own_loss(dtype, here):
     Path("data/wikitext-2/wiki.test.raw").write_text(text)
     Path("data/wikitext-2/wiki.valid.raw").write_text(" ".join(sentences(20, 1)))
     quantlib_run(*LOCAL, "data.root=data", "lm.window=32", "eval.limit=3", f"dtype={dtype}", "format=hif8_quantile")
-    windows = torch.tensor(tokenizer()(text).input_ids[:96]).view(3, 32)
+    windows = torch.tensor(tokenizer()(text).input_ids[1:94]).view(3, 31)
+    windows = torch.nn.functional.pad(windows, (1, 0), value=tokenizer().cls_token_id)  # each opens as a text does
     expected = math.exp(model(windows, labels=windows).loss.item())
     assert value("fp32", "perplexity") == pytest.approx(expected, rel=1e-5 if dtype == "float32" else 0.02)
     assert value("hif8_quantile", "kl") > 0 and json.loads(scores().protocol[0])["window"] == 32
     assert "64 positions" in refusal(*LOCAL, "data.root=data")
+
+
+def test_the_result_says_that_the_head_stays_in_float(here, capsys):
+    save_gpt("model")
+    quantlib_run(*LOCAL, "data=sample", "format=nvfp4")
+    assert "leaves lm_head in float" in capsys.readouterr().out and "lm_head" in scores().notes.iloc[-1]

@@ -2,20 +2,20 @@
 
 from functools import partial
 
+import numpy as np
 import onnx
 import onnxruntime
 import pytest
 import torch
 
 import quantlib as ql
-from quantlib_tasks.engine import evaluation
+from quantlib_tasks.engine import evaluation, planning
 from quantlib_tasks.engine.experiment import Experiment
 from quantlib_tasks.engine.tasks import build_task
 from quantlib_tasks.errors import Unavailable
-from quantlib_tasks.metrics.bootstrap import bootstrap_counts
 
+from ..quantlib.export.test_onnx import LEVELS, run_onnx
 from ..quantlib.support import relative_error
-from ..quantlib.test_onnx import LEVELS, run_onnx
 from .vision_support import SHARED, configure, needs_real_data
 
 pytestmark = needs_real_data
@@ -34,7 +34,7 @@ def task_for(*overrides):
 def test_fp32_scores(model, metric, expected):
     task = task_for(f"model={model}")
     [outcomes] = evaluation.outcomes_of(task, [])
-    assert task.score(outcomes, bootstrap_counts(len(outcomes), 0))[metric] == pytest.approx([expected], abs=0.005)
+    assert task.score(outcomes, np.ones((1, len(outcomes)), int))[metric] == pytest.approx([expected], abs=0.005)
 
 
 def quantizer_inputs(path, inputs):
@@ -57,18 +57,19 @@ def quantizer_inputs(path, inputs):
 @pytest.mark.parametrize("recipe", ["int8", "nia"])
 def test_onnx_runtime_agrees_on_real_models(model, recipe, tmp_path):
     task = task_for(f"model={model}", "calibration.samples=16", "eval.limit=8")
-    plan, path = ql.select(evaluation.calibrate(task), recipe), tmp_path / "model.onnx"
+    plan, path = ql.select(planning.calibrate(task), recipe), tmp_path / "model.onnx"
     quantized = ql.apply(task.model, plan)
-    ql.export_onnx(quantized, next(iter(evaluation.CalibrationBatches(task))), path)
+    ql.export_onnx(quantized, next(iter(planning.CalibrationBatches(task))), path)
     batch = next(task.batches(task.splits.evaluation, [list(range(7))]))
-    assert run_onnx(path, batch).argmax(1).equal(task.predict(quantized, batch).argmax(1))
+    exact = task.predict(task.model, batch)
+    assert relative_error(run_onnx(path, batch), exact) < 1.5 * relative_error(task.predict(quantized, batch), exact)
     # Another order of summation flips a few roundings, and those flip more, until the two differ as much as either
     # does from FP32. So each layer gets ONNX Runtime's input, after checking that it had reached the same one.
     theirs, output = quantizer_inputs(path, batch)
     errors = []
 
     def compare_and_replace(how, _, args):
-        limit, x = how.scale * ql.get_format(how.format).max, theirs[how.scale]
+        limit, x = how.scale * how.format.max, theirs[how.scale]
         errors.append(relative_error(args[0].clamp(-limit, limit), x.clamp(-limit, limit)))
         return x
 
@@ -76,3 +77,12 @@ def test_onnx_runtime_agrees_on_real_models(model, recipe, tmp_path):
         quantized.get_submodule(site.layer).register_forward_pre_hook(partial(compare_and_replace, site.input))
     assert relative_error(task.predict(quantized, batch), output) < 1e-5
     assert len(errors) == len(plan.sites) and max(errors) < 1e-5
+
+
+def test_onnx_runtime_keeps_the_biases_of_an_e5m2_mobilenet(tmp_path):
+    task = task_for("model=mobilenetv2", "calibration.samples=16", "eval.limit=16")
+    quantized = ql.apply(task.model, ql.select(planning.calibrate(task), "e5m2"))
+    batch = next(task.batches(task.splits.evaluation, [list(range(16))]))
+    ql.export_onnx(quantized, batch, tmp_path / "model.onnx")
+    exact, exported = task.predict(task.model, batch), run_onnx(tmp_path / "model.onnx", batch)
+    assert relative_error(exported, exact) < 1.3 * relative_error(task.predict(quantized, batch), exact)

@@ -94,3 +94,12 @@ def test_an_untrained_head_is_never_scored(here):
     save_bert("model", kind=transformers.BertForMaskedLM)
     Path("own.csv").write_text("text,label\ngood,1\nbad,0\n")
     assert "not trained for this task" in refusal(*LOCAL, "data.path=own.csv")
+
+
+def test_own_texts_are_cut_only_at_the_models_length_and_counted(here, capsys):
+    model, texts = save_bert("model"), ["the " * 200 + text for text in sentences(12)]
+    rows = zip([*texts, "film " * 600], [*logits_of(model, texts).argmax(1).tolist(), 0], strict=True)
+    Path("own.csv").write_text("text,label\n" + "".join(f"{text},{label}\n" for text, label in rows))
+    Path("other.txt").write_text("good film")
+    quantlib_run(*LOCAL, "data.path=own.csv", "data.calibration_path=other.txt")
+    assert value("fp32", "accuracy") >= 92 and "1 of 13 texts were cut at 512 tokens" in capsys.readouterr().out

@@ -247,3 +247,17 @@ def test_rare_large_rows_are_kept_and_weighted_without_bias():
     assert float(rows.shares @ energies) == pytest.approx(float(x.square().sum(1).mean()), rel=0.05)
     assert float(rows.shares.sum()) == pytest.approx(1, rel=0.15)
     assert (energies[rows.is_uniform] > 5000).sum() <= 1
+
+
+def test_a_mask_hides_only_the_tokens_that_it_belongs_to():
+    """The queries are as many as the masked tokens, and their largest value lies where those have padding."""
+
+    def attend(self, tokens, attention_mask, queries):
+        return self.of_queries(queries).sum() + self.of_tokens(tokens).sum()
+
+    model = Wrap(attend, of_queries=nn.Linear(4, 4), of_tokens=nn.Linear(4, 4))
+    model.forward = lambda input_ids, attention_mask: attend(model, input_ids[..., None].expand(2, 5, 4), None, queries)
+    tokens, queries = torch.ones(2, 5), torch.ones(2, 5, 4)
+    tokens[:, -1] = queries[:, -1] = 9
+    sites = ql.calibrate(model, [{"input_ids": tokens, "attention_mask": tokens < 9}]).sites
+    assert (sites["of_tokens"].input.peak, sites["of_queries"].input.peak) == (1, 9)

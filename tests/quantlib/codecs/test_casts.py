@@ -18,7 +18,8 @@ from quantlib.codecs import cpu
 from quantlib.formats import FORMAT_NAMES, integer
 
 ELEMENT_FORMATS = [name for name in FORMAT_NAMES if not ql.get_format(name).block]
-INTEGER_RANGES = {"int8": (-127, 127), "int6": (-31, 31), "int4": (-7, 7), "uint8": (0, 255)}
+INTEGER_RANGES = {f"int{bits}": (1 - 2 ** (bits - 1), 2 ** (bits - 1) - 1) for bits in range(2, 9)}
+INTEGER_RANGES |= {f"uint{bits}": (0, 2**bits - 1) for bits in range(2, 9)}
 MINIFLOATS = [name for name in ELEMENT_FORMATS if name[0] == "e"]
 NUMPY_TYPES = {
     "e5m2_ieee": ml_dtypes.float8_e5m2,

@@ -155,12 +155,18 @@ class Rounding(torch.nn.Module):
         return codecs.simulate(x, self.format, None if self.format.block else 0.1)
 
 
+needs_batched_views = pytest.mark.skipif(
+    not torch._C._dispatch_has_kernel_for_dispatch_key("aten::view.dtype", "FuncTorchBatched"),
+    reason="this torch cannot vmap a view as another dtype",
+)
+
+
 @pytest.mark.parametrize(
     ("name", "transform"),
     [
         ("e2m4", lambda model, x: torch.export.export(model, (x,)).module()),
         ("nvfp4", lambda model, x: torch.compile(model, backend="eager", fullgraph=True)),
-        ("hif8", lambda model, x: torch.vmap(model)),
+        pytest.param("hif8", lambda model, x: torch.vmap(model), marks=needs_batched_views),
     ],
     ids=["export", "compile", "vmap"],
 )
@@ -170,3 +176,17 @@ def test_tracers_see_the_rounding_and_leave_nothing_behind(name, transform):
     traced = transform(model, torch.zeros_like(x))
     assert_same(traced(x), model(x))
     assert_same(by_operators(model, x), model(x))
+
+
+CAST = "import torch, quantlib as ql; cast = lambda: ql.fake_quantize(torch.full((1 << 18,), 0.3), 'e2m1fn')"
+
+
+def test_a_cast_needs_no_writable_folder():
+    script = f"import numba.core.caching as c; c.CacheImpl._locator_classes = []; {CAST}; assert cast()[0] == 0.5"
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def test_threads_cast_at_once_under_numbas_workqueue():
+    pool = "from concurrent.futures import ThreadPoolExecutor as Pool; torch.set_num_threads(2)"
+    script = f"{CAST}; {pool}; assert all(Pool(2).map(lambda _: (cast() == 0.5).all(), range(200)))"
+    subprocess.run([sys.executable, "-c", script], check=True, env=os.environ | {"NUMBA_THREADING_LAYER": "workqueue"})

@@ -58,3 +58,14 @@ def test_other_plans_name_their_layers_and_a_recipe_that_exports(options, cause,
     with pytest.raises(ValueError, match=rf"layers: 7 \({cause}\)\. The recipes int8 and nia"):
         ql.export_onnx(ql.quantize(model, [x], "int8", **options), x, tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(("recipe", "options"), [("e5m2", {}), ("int8", {"per_channel": True})])
+def test_a_bias_that_int32_cannot_hold_survives_the_optimiser(recipe, options, tmp_path):
+    layers = [nn.Conv2d(3, 4, 1), nn.Conv2d(4, 4, 1), nn.Flatten(), nn.Linear(16, 4), nn.Linear(4, 4)]
+    for layer in (layers[0], layers[3]):
+        layer.weight.data[0] *= 1e-7
+        layer.bias.data += 20
+    quantized = ql.quantize(nn.Sequential(*layers), [x := torch.randn(9, 3, 2, 2)], recipe, **options)
+    ql.export_onnx(quantized, x, tmp_path / "model.onnx")
+    assert relative_error(run_onnx(tmp_path / "model.onnx", x), run(quantized, x)) < 0.01

@@ -108,3 +108,22 @@ def test_a_norm_with_a_hook_stays():
     model = nn.Sequential(nn.Conv2d(4, 4, 1), trained(nn.BatchNorm2d(4)))
     model[1].register_forward_hook(lambda _, __, output: 2 * output)
     assert folds_of(model, torch.randn(3, 4, 5, 5)) == {}
+
+
+def test_a_later_batch_can_rule_a_fold_out():
+    def sometimes(self, x, is_normed):
+        return self.norm(self.conv(x)) if is_normed else self.conv(x)
+
+    model, x = Wrap(sometimes, conv=nn.Conv2d(3, 4, 1), norm=trained(nn.BatchNorm2d(4))).eval(), torch.randn(4, 3, 5, 5)
+    assert not ql.calibrate(model, [(x, True), (x, False)]).folds
+    with pytest.raises(ValueError, match="ran one without the other"):
+        ql.quantize(model, [(x, True)])(x, False)
+
+
+def test_running_out_of_memory_never_drops_a_fold(monkeypatch):
+    def exhausted(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(torch, "addcmul", exhausted)
+    with pytest.raises(torch.OutOfMemoryError):
+        ql.calibrate(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), [torch.randn(2, 3, 4, 4)])

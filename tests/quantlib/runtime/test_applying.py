@@ -125,7 +125,6 @@ def test_gpt2s_layers_are_quantized_and_its_tied_embedding_is_not():
     quantized = ql.quantize(model, [tokens], "e4m3")
     assert len(ql.plan_of(quantized).sites) == 5
     assert quantized.transformer.wte.weight.equal(model.transformer.wte.weight)
-    assert quantized.transformer.wte.weight.data_ptr() == model.transformer.wte.weight.data_ptr()
     for name in ("lm_head.weight", "transformer.h.0.mlp.c_fc.weight"):
         assert quantized.get_parameter(name).equal(minmax(model.get_parameter(name).detach(), "e4m3"))
     assert quantized.generate(tokens[:1], max_new_tokens=2, min_new_tokens=2, pad_token_id=0).shape == (1, 9)

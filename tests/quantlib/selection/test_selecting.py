@@ -9,7 +9,7 @@ import quantlib as ql
 from quantlib.recipes import RECIPES
 from quantlib.selection.scale_rules import SCALE_RULES
 
-from ..support import FP8, MODELS, cnn, formats_of, minmax, pair_errors, relative_error, run, with_weight
+from ..support import FP8, MODELS, cnn, formats_of, gpt, minmax, pair_errors, relative_error, run, with_weight
 
 SHAPES = {
     "normal": torch.randn,
@@ -166,7 +166,8 @@ def test_every_recipe_quantizes_every_layer_and_repeats_exactly(make, recipe):
     model, x = make()
     calibration = ql.calibrate(model, [x])
     plan = ql.select(calibration, recipe)
-    assert len(plan.sites) == len(calibration.sites)
+    in_float = {"lm_head"} if make is gpt and recipe in ("hif8_cast", "hif8_quantile", "mxint8", "nvfp4") else set()
+    assert {site.layer for site in plan.sites} == calibration.sites.keys() - in_float
     assert plan == ql.select(calibration, recipe) == ql.select(ql.calibrate(model, [x]), recipe)
     assert 0 < relative_error(run(ql.apply(model, plan), x), run(model, x)) < 0.4
 
@@ -227,3 +228,50 @@ def test_auto_survives_channels_that_calibration_found_quiet():
         relative_error(run(ql.quantize(layer, [x[:32]], recipe), x), run(layer, x)) for recipe in ("auto", "int8")
     ]
     assert errors[0] < 1.5 * errors[1]
+
+
+@pytest.mark.parametrize("options", [{"quantize_head": True}, {"include": "lm_head"}])
+def test_a_head_is_quantized_when_asked_for(options):
+    model, tokens = gpt()
+    assert "lm_head" in {site.layer for site in ql.plan_of(ql.quantize(model, [tokens], "nvfp4", **options)).sites}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options"),
+    [
+        ("mxfp8", {"per_channel": True}),
+        ("mxfp8", {"input_scale": "percentile"}),
+        ("int8", {"percentile": 99}),
+        ("nia", {"exact_pixels": True}),
+        ("nia", {"weight_zero_point": True}),
+        ("nvfp4", {"group_size": 64}),
+    ],
+)
+def test_an_option_with_nothing_to_act_on_is_refused_before_calibration(recipe, options):
+    batches = (pytest.fail("it began to calibrate") for _ in "1")
+    with pytest.raises(ValueError, match=f"{next(iter(options))}=.* would change nothing"):
+        ql.quantize(nn.Linear(4, 4), batches, recipe, **options)
+
+
+@pytest.mark.parametrize(("recipe", "options"), [("mxfp4", {}), ("nvfp4", {}), ("int4", {"group_size": 16})])
+def test_compensation_works_in_blocks_and_groups(recipe, options):
+    layer, x = nn.Linear(64, 48), torch.randn(1200, 8) @ torch.randn(8, 64) + 0.1 * torch.randn(1200, 64)
+    weight_only = {"candidates": [], "weight_candidates": recipe, **options}
+    plain, refined = (ql.quantize(layer, [x[:800]], recipe, **weight_only, compensation=on) for on in (False, True))
+    before, after = (relative_error(run(model, x[800:]), run(layer, x[800:])) for model in (plain, refined))
+    assert after < 0.7 * before
+
+
+def test_compensation_leaves_pruned_weights_at_zero():
+    layer, x = nn.Linear(32, 32), torch.randn(300, 6) @ torch.randn(6, 32)
+    layer.weight.data[:, ::3] *= torch.rand(32, 11) > 0.5
+    assert not ql.quantize(layer, [x], "int4", compensation=True).weight[layer.weight == 0].any()
+
+
+def test_a_plan_keeps_each_options_error():
+    layer, x = nn.Linear(16, 8), torch.randn(200, 16)
+    options = ql.select(ql.calibrate(layer, [x]), "mixed_fp8").options()
+    assert len(options) == 16
+    exact, measured = pair_errors(layer, x, FP8), options[~options.is_estimate]
+    ratios = [row.error / exact[row.input, row.weight] for row in measured.itertuples()]
+    assert max(ratios) == pytest.approx(min(ratios), rel=1e-3)

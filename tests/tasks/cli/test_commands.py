@@ -41,7 +41,7 @@ def test_a_run_prints_and_stores_its_result(colours, capsys):
     assert value("int4", "kl") > 0
     assert set(frame.n_eval) == {13} and set(frame[frame.format == "int4"].n_calibration) == {5}
     assert "top1" in capsys.readouterr().out
-    assert ql.Plan.load(next(Path("outputs/plans").glob("*.json"))).sites[0].input.format == "int4"
+    assert ql.Plan.load(next(Path("outputs/plans").glob("*.json"))).sites[0].input.name == "int4"
 
 
 def test_a_sweep_collects_every_result_in_one_file(colours):
@@ -54,7 +54,7 @@ def test_recipe_options_come_from_the_command_line(colours):
         *colours, "format=int8", "format.input_scale=percentile", "format.overrides={0:{weight_candidates:e5m2}}"
     )
     plan = ql.Plan.load(next(Path("outputs/plans").glob("*.json")))
-    assert (plan.recipe["input_scale"], plan.sites[0].weight.format) == ("percentile", "e5m2")
+    assert (plan.recipe["input_scale"], plan.sites[0].weight.name) == ("percentile", "e5m2")
     assert json.loads(scores().options.iloc[-1])["input_scale"] == "percentile"
 
 
@@ -96,7 +96,7 @@ def test_workers_and_batch_size_do_not_change_the_numbers(colours):
     ],
 )
 def test_a_mistake_gets_one_line_before_any_download(arguments, message, colours, monkeypatch):
-    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda *_, **__: pytest.fail("it began a download"))
+    monkeypatch.setattr("quantlib_tasks.models.hub.snapshot", lambda *_, **__: pytest.fail("it began a download"))
     assert message in refusal(*arguments)
 
 

@@ -6,6 +6,7 @@ from quantlib import codecs, formats
 from quantlib.codecs import constants, rule
 from quantlib.runtime.simulate import Simulation
 from quantlib_tasks.cli import regress
+from quantlib_tasks.errors import Unavailable
 
 from ..runner_support import save_bert, sentences
 
@@ -54,3 +55,13 @@ def test_the_regression_check_trips_on_each_fault(fault, here, monkeypatch, caps
     fault(monkeypatch)
     with pytest.raises(SystemExit, match="beyond the tolerances"):
         check()
+
+
+def test_a_model_that_cannot_be_had_fails_the_check_but_is_not_called_a_change(here, monkeypatch):
+    def outage(*_):
+        raise Unavailable("The hub is down.")
+
+    monkeypatch.setattr(regress.Experiment, "of", outage)
+    monkeypatch.setattr("sys.argv", ["regress", "gpt2"])
+    with pytest.raises(SystemExit, match=r"gpt2 could not be checked\. No accuracy moved"):
+        regress.main()

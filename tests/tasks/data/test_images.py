@@ -8,9 +8,10 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from quantlib_tasks import data
+from quantlib_tasks.data.folders import list_images
 from quantlib_tasks.data.images import open_image
 
-from ..runner_support import NET, quantlib_run, refusal, scores, value
+from ..runner_support import NET, quantlib_run, refusal, scores, value, write_photos
 from ..vision_support import configure
 
 
@@ -22,6 +23,40 @@ def test_any_mode_under_any_name_gives_the_same_pixels(mode, format, tmp_path):
     image = Image.fromarray(grey.astype(np.uint16) * 257) if mode == "I;16" else Image.fromarray(grey).convert(mode)
     image.save(tmp_path / "photo.JPEG", format)
     np.testing.assert_allclose(open_image(tmp_path / "photo.JPEG"), np.full((8, 8, 3), 102), atol=1)
+
+
+@pytest.mark.parametrize(
+    ("name", "pixels"),
+    [("a.tiff", np.float32(0.4)), ("a.pgm", np.uint16(102 * 257)), ("a.pgm", np.uint8(102)), ("a.jp2", np.uint8(102))],
+)
+def test_rarer_files_are_listed_and_decoded(name, pixels, tmp_path):
+    Image.fromarray(np.full((8, 8), pixels)).save(tmp_path / name)
+    [sample] = list_images(tmp_path).samples()
+    np.testing.assert_allclose(open_image(sample.input), np.full((8, 8, 3), 102), atol=1)
+
+
+def test_an_image_whose_white_is_unknown_is_refused(tmp_path):
+    Image.fromarray(np.full((8, 8), 3000.5, np.float32)).save(tmp_path / "a.tiff")
+    with pytest.raises(ValueError, match="white is unknown"):
+        open_image(tmp_path / "a.tiff")
+
+
+def test_a_link_to_a_parent_repeats_nothing(colours):
+    Path("photos/red/up").symlink_to("..")
+    assert len(list_images(Path("photos")).images) == 18
+
+
+@pytest.mark.parametrize("names", [("Training", "Testing"), ("train", "dev"), ("seg_train", "seg_test")])
+def test_split_folders_are_not_classes(names, colours):
+    for name in names:
+        write_photos(Path("split", name))
+    quantlib_run(*colours, "data.path=split")
+    assert value("fp32", "top1") == 100 and set(scores().n_eval) == {18}
+
+
+def test_the_label_mapping_is_shown_and_recorded(colours, capsys):
+    quantlib_run(*colours)
+    assert "blue=0, green=1, red=2" in capsys.readouterr().out and "red=2" in scores().notes[0]
 
 
 def test_stray_files_and_upper_case_extensions_change_nothing(colours):

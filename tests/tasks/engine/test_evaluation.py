@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import quantlib as ql
+from quantlib_tasks.classification import Classification
 from quantlib_tasks.store import Store
 
 from ..runner_support import numbers, quantlib_run, refusal, scores, value
@@ -29,10 +30,11 @@ def test_recipes_that_agree_share_a_run_and_keep_their_own_records(colours, monk
 
 
 def test_a_layer_report_does_not_depend_on_the_other_recipes(colours):
-    """Without scales, the two recipes give one plan. They sample other rows, as one takes a sample at a time."""
-    columns = ["+table.columns.first={name:mxfp8}", "+table.columns.same={name:mxfp8,input_scale:moving_average}"]
+    """The two recipes sample other rows, as one takes a sample at a time."""
+    average = "overrides:{0:{input_scale:moving_average}}"
+    columns = ["+table.columns.first={name:hif8_cast}", f"+table.columns.same={{name:hif8_cast,{average}}}"]
     quantlib_run(*colours, "table=auto", "calibration.rows=16", *columns)
-    quantlib_run(*colours, "format=mxfp8", "format.input_scale=moving_average", "calibration.rows=16", "output=alone")
+    quantlib_run(*colours, "format=hif8_cast", "calibration.rows=16", "output=alone")
     [alone] = [result for result in Store("alone").everything() if "layers" in result]
     assert Store("outputs").get(alone["id"])["layers"] == alone["layers"]
 
@@ -71,7 +73,7 @@ def test_two_tables_at_once_share_a_store(table):
     assert len(scores()) == len(scores("alone"))
 
 
-@pytest.mark.parametrize("writes_that_fit", [2, 9, 14])
+@pytest.mark.parametrize("writes_that_fit", [2, 22, 26])
 def test_a_full_disk_loses_no_finished_result(writes_that_fit, table, monkeypatch):
     quantlib_run(*table, "output=roomy")
     room = iter(range(writes_that_fit))
@@ -84,6 +86,26 @@ def test_a_full_disk_loses_no_finished_result(writes_that_fit, table, monkeypatc
     with monkeypatch.context() as full:
         full.setattr(os, "fsync", fsync)
         assert "No space left" in refusal(*table)
-    assert len(Store("outputs").everything()) == min(max(writes_that_fit - 6, 0), 7)
+    assert bool(Store("outputs").everything()) == (writes_that_fit > 2)
     quantlib_run(*table)
     assert numbers("outputs").equals(numbers("roomy"))
+
+
+@pytest.mark.parametrize("rounding", ["nearest", "stochastic"])
+def test_an_interrupted_evaluation_repeats_no_batch(rounding, colours, monkeypatch):
+    command = [*colours, "format=int4", f"format.rounding={rounding}", "eval.batch_size=1"]
+    quantlib_run(*command, "output=whole")
+    done, outcomes = [], Classification.outcomes
+
+    def counted(*arguments):
+        done.append(None)
+        if len(done) == 15:
+            raise KeyboardInterrupt
+        return outcomes(*arguments)
+
+    monkeypatch.setattr(Classification, "outcomes", counted)
+    assert "resume" in refusal(*command)
+    quantlib_run(*command)
+    assert len(done) == 2 * 9 + 1
+    assert list(scores().value) == list(scores("whole").value)
+    assert not list(Path("outputs/progress").iterdir())

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quantlib_tasks.metrics.bootstrap import bootstrap_counts
+from quantlib_tasks.metrics.bootstrap import count_blocks
 from quantlib_tasks.metrics.predictions import METRICS
 
 from ..runner_support import (
@@ -12,6 +12,6 @@ from ..runner_support import (
 @pytest.mark.parametrize("name", METRICS)
 def test_metrics_equal_scikit_learns_and_scipys_on_every_resample(name):
     labels, predictions = np.random.default_rng(0).integers(6 if name in ("pearson", "spearman") else 2, size=(2, 60))
-    counts = bootstrap_counts(60, 10)
+    counts = next(count_blocks(60, 10))
     expected = [ORACLES[name](labels.repeat(row), predictions.repeat(row)) for row in counts]
     assert METRICS[name](labels, predictions, counts) == pytest.approx(expected)

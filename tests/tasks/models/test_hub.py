@@ -25,11 +25,8 @@ class Hub(BaseHTTPRequestHandler):
         commit = next((part for part in parts if part in (OLD, NEW)), server.main)
         contents = {name: f"{name} at {commit}".encode() for name in server.files}
         digests = {name: hashlib.sha1(content).hexdigest() for name, content in contents.items()}
-        if "tree" in parts:
-            listing = [{"type": "file", "path": n, "size": len(contents[n]), "oid": digests[n]} for n in contents]
-            body = json.dumps(listing).encode()
-        else:
-            body = contents[parts[-1]] if "resolve" in parts else json.dumps({"id": NAME, "sha": commit}).encode()
+        model = {"id": NAME, "sha": commit, "siblings": [{"rfilename": name} for name in contents]}
+        body = contents[parts[-1]] if "resolve" in parts else json.dumps(model).encode()
         self.send_response(200)
         for header in {"Content-Length": len(body), "X-Repo-Commit": commit, "ETag": digests.get(parts[-1])}.items():
             self.send_header(*header)

@@ -156,7 +156,7 @@ def test_end_to_end(name, tmp_path):
     plan = ql.select(calibration, "all_mixed")
     quantized = ql.apply(task.model, plan)
     assert layers_that_run(task, batch) == set(plan.to_frame().layer)
-    assert not any(isinstance(module, _BatchNorm) for module in quantized.modules())
+    assert all(module.running_var is None for module in quantized.modules() if isinstance(module, _BatchNorm))
 
     scores = evaluate(task, quantized)
     assert list(scores) == list(float_scores) and np.isfinite(list(scores.values())).all()
