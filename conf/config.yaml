@@ -7,10 +7,26 @@ defaults:
   - override hydra/job_logging: none
   - override hydra/hydra_logging: none
 
-# Each file in model/ fills these in.
+formats: null     # several formats to compare, in place of format=, as in formats=[int8,fp8,auto]
+tolerance: null   # the loss that the answer accepts, in the score's units; null is 1 point, or 1% of a perplexity
+seeds: 1          # repeat the calibration this many times, and put its spread into the intervals
+
+# A failed gate exits with 3.
+gate:
+  max_drop: null         # fail if a format loses more than this against FP32, in the score's units
+  baseline: null         # fail if the scores are worse than those in this file
+  update: false          # write that file instead
+  max_regression: 0      # the loss against the baseline that still passes
+  max_error_growth: 1.4  # the same for the error against FP32, as a factor; null turns it off
+
+sensitivity:
+  samples: null  # to find the layers that hurt on; null suits the task, and 0 leaves them out
+
+# Each choice of model= fills these in.
 model:
   label: ${.name}   # the model's name in results
-  task: null        # classification, detection, segmentation, text or perplexity; null asks a transformers checkpoint
+  task: null        # classification, detection, segmentation, text, perplexity, text_features or image_features;
+                    # null asks a transformers checkpoint
   library: ???      # timm, transformers, openmmlab or custom
   name: ???         # a hub id, a folder or an OpenMMLab config
   revision: null    # a hub commit, tag or branch
@@ -23,32 +39,29 @@ model:
     crop: 0.875     # the share of the short side that the centre crop keeps
     mean: [0.485, 0.456, 0.406]  # of values in 0..1
     std: [0.229, 0.224, 0.225]
-    bgr: false
-    antialias: true
+    bgr: false      # blue first, as OpenCV has it
+    antialias: true  # when it is resized
 
-# Each file in data/ sets the source.
 data:
-  source: ???
+  source: ???                         # data= sets it
   root: ${oc.env:QUANTLIB_DATA,null}  # a folder of standard layouts
   path: null                          # your own image folder, or CSV, TSV, JSONL or plain text file
   calibration_path: null              # the same for calibration; null takes the training split, or part of `path`
   text: null                          # the one or two columns of text in your own file
   label: null                         # its column of labels
 
-# format.OPTION=VALUE changes the recipe, or each of a table's. docs/recipes.md lists the options.
-
 weights: ${oc.env:QUANTLIB_WEIGHTS,null}  # published checkpoint files fetched by hand; null is weights/ beside data.root
-output: outputs
+output: outputs   # the folder for results, plans and reports
 export: null      # also save the quantized model: safetensors, onnx, or a list of both
 row: null         # compute only this row of a table, counted from 0
-seed: 0
+seed: 0           # draws the calibration samples
 device: auto      # CUDA if there is one
 dtype: float32    # or float16, bfloat16
 workers: null     # processes that decode images; null suits the device
 search: sampled   # or exhaustive: score candidates on all the calibration data
 
 calibration:
-  samples: 256
+  samples: 256    # to set the scales on
   rows: 1024      # input rows kept per layer for the search
 
 eval:
@@ -58,14 +71,15 @@ eval:
   memory_gb: 8      # for the quantized models that run side by side
 
 glue:
-  task: ${oc.select:model.glue_task,mrpc}
+  task: ${oc.select:model.glue_task,mrpc}  # cola, sst2, mrpc, stsb, qqp, mnli, qnli or rte
   length: null  # tokens kept of a text; null is 128 for GLUE, and all that the model takes for your own file
 
 lm:
-  window: 1024
+  window: 1024   # tokens in each piece of a language model's text
   limit: null    # windows to evaluate on, in place of eval.limit
   samples: null  # windows to calibrate on, in place of calibration.samples
 
+# For `make finetune`.
 finetune:
   tasks: [cola, sst2, mrpc, stsb, qqp, mnli, qnli, rte]
   base: google-bert/bert-base-uncased
@@ -76,9 +90,6 @@ finetune:
   bfloat16: false  # mixed precision; the saved weights are float32 either way
 
 hydra:
-  help:
-    app_name: quantlib-run
-    header: Quantize a model to 8-bit formats, and measure what that costs. For example, model=bert format=all_mixed
   output_subdir: null
   run:
     dir: .

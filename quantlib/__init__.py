@@ -14,11 +14,13 @@ if TYPE_CHECKING:
     from .codecs import encode as encode
     from .codecs import fake_quantize as fake_quantize
     from .evaluation.layers import layer_errors as layer_errors
+    from .evaluation.sensitivities import sensitivity as sensitivity
     from .export.onnx import export_onnx as export_onnx
     from .export.packed import load_quantized as load_quantized
     from .export.packed import save_quantized as save_quantized
     from .formats import Format as Format
     from .formats import get_format as get_format
+    from .pipeline import compare as compare
     from .pipeline import quantize as quantize
     from .plan import Plan as Plan
     from .recipes import Recipe as Recipe
@@ -34,11 +36,13 @@ _HOMES = {
     "encode": "codecs",
     "fake_quantize": "codecs",
     "layer_errors": "evaluation.layers",
+    "sensitivity": "evaluation.sensitivities",
     "export_onnx": "export.onnx",
     "load_quantized": "export.packed",
     "save_quantized": "export.packed",
     "Format": "formats",
     "get_format": "formats",
+    "compare": "pipeline",
     "quantize": "pipeline",
     "Plan": "plan",
     "Recipe": "recipes",

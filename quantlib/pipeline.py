@@ -1,15 +1,26 @@
-"""Calibrate, select and apply in one call."""
+"""The steps put together: quantize a model, or compare several ways to."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import random
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import chain
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .calibration import calibrate
+from .calibration.batches import Feed, call_without_labels, check_count, limited
+from .evaluation.answer import check_tolerance, labelled
 from .formats import Format
-from .recipes import Recipe, get_recipe
+from .interception.copying import independent_copy
+from .interception.modules import eager
+from .plan import Plan
+from .recipes import Recipe, get_recipe, several
 from .runtime.applying import apply, check_backend
 from .selection import check_recipe, select
+
+if TYPE_CHECKING:
+    from .evaluation.comparison import Comparison
 
 _CALIBRATION_OPTIONS = ("forward", "mask", "samples", "rows", "fold")
 
@@ -32,3 +43,58 @@ def quantize(
     # The calibration has a copy of the model, which goes before `apply` makes another.
     plan = select(calibrate(model, batches, seed=recipe.seed, scope=recipe.scope, **feeding), recipe, batches=batches)
     return apply(model, plan, inplace=inplace, backend=backend)
+
+
+def compare(
+    model: nn.Module,
+    recipes: Iterable[str | Format | Recipe],
+    calibration_batches: Iterable[Any] | None,
+    evaluation_batches: Iterable[Any],
+    metric: Callable[[Any, Any], Any] | None = None,
+    *,
+    tolerance: float | None = None,
+    greater_is_better: bool = True,
+    seeds: int = 1,
+    **options: Any,
+) -> "Comparison":
+    """A DataFrame with a row per recipe and one for FP32, which prints with the answer: which recipe to use.
+
+    `metric(output, batch)` gives one value per sample. The answer is the smallest recipe that loses no more than
+    `tolerance` of it, by default 1% of FP32's score. `seeds` repeats the calibration on resamples of its batches.
+    `options` are those of `calibrate` and of every recipe.
+    """
+    from .evaluation import comparison  # it imports pandas
+
+    feeding = {name: options.pop(name) for name in _CALIBRATION_OPTIONS if name in options}
+    feeding["forward"] = feeding.get("forward") or call_without_labels
+    named = labelled([get_recipe(own, **options) for own in map(get_recipe, several(recipes)) if not own.is_float])
+    if not named:
+        raise ValueError("Give at least one recipe to compare with fp32, such as ['int8', 'auto'].")
+    for recipe in named.values():
+        check_recipe(recipe)
+    check_tolerance("tolerance", tolerance)
+    check_count("seeds", seeds, least=1)
+    model, feed = eager(model), Feed(feeding["forward"], feeding.get("mask", Feed.mask))
+    if seeds > 1 or any(recipe.search == "exhaustive" for recipe in named.values()):
+        calibration_batches = list(
+            limited(() if calibration_batches is None else calibration_batches, feeding.get("samples"))
+        )
+    if seeds > 1 and len(calibration_batches) < 2:  # type: ignore[arg-type]
+        raise ValueError("seeds resamples the calibration batches, so it needs two or more.")
+    # A metric or a batch that does not fit shows before the long work.
+    evaluation_batches = limited(evaluation_batches, None)
+    first = [batch for batch in [next(evaluation_batches, None)] if batch is not None]
+    comparison.outcomes_of([independent_copy(model).eval()], first, feed, metric)
+    repeats = [_plans(model, list(named.values()), calibration_batches, repeat, feeding) for repeat in range(seeds)]
+    plans = {label: [own[number] for own in repeats] for number, label in enumerate(named)}
+    evaluate = partial(comparison.outcomes_of, batches=chain(first, evaluation_batches), feed=feed, metric=metric)
+    return comparison.tabulate(model, named, plans, evaluate, tolerance, greater_is_better)
+
+
+def _plans(model: nn.Module, recipes: list[Recipe], batches: Any, repeat: int, feeding: dict[str, Any]) -> list[Plan]:
+    """From one calibration."""
+    if repeat:
+        batches = random.Random(repeat).choices(batches, k=len(batches))
+    scope = {name for recipe in recipes for name in recipe.scope}
+    calibration = calibrate(model, batches, seed=recipes[0].seed + repeat, scope=scope, **feeding)
+    return [select(calibration, recipe, batches=batches) for recipe in recipes]

@@ -1,5 +1,6 @@
 """Recipes: which formats compete at each site, how their scales are set, and how the winner is picked."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
@@ -124,10 +125,21 @@ class Recipe:
         named = get_recipe(self.name) if self.name in RECIPE_NAMES else Recipe(self.name)
         return {key: value for key, value in vars(self).items() if value != getattr(named, key)}
 
+    @property
+    def label(self) -> str:
+        """For tables: the name, with any options that a built-in recipe of that name does not have."""
+        changes = _plain(self.changes()) if self.name in RECIPE_NAMES else {}
+        return label_of(self.name, changes)
+
     def describe(self) -> dict[str, Any]:
         """The name, and the options that are not at their defaults, as plain data."""
         changed = {key: value for key, value in vars(self).items() if value != getattr(_DEFAULTS, key)}
         return _plain({"name": self.name, **changed})
+
+
+def label_of(name: str, changes: Mapping[str, Any]) -> str:
+    options = [f"{key}={json.dumps(value, separators=(',', ':'))}" for key, value in changes.items() if key != "seed"]
+    return f"{name} ({', '.join(options)})".replace('"', "") if options else name
 
 
 def _plain(value: Any) -> Any:
@@ -179,6 +191,9 @@ RECIPES = {
         Recipe("mixed_fp6", _FP6),
         Recipe("mixed_fp6_r", _FP6, selector="resolution"),
         Recipe("w4a8", _ALL, _formats("int4 e1m2fn e2m1fn e3m0fn"), weight_scale="clip"),
+        Recipe("fp8", _formats("e4m3fn"), per_channel=True, per_token=True, quantize_head=False),
+        Recipe("w8a8", _formats("int8"), per_channel=True, per_token=True, quantize_head=False),
+        Recipe("w4a16", weight_candidates=_formats("int4"), group_size=128, compensation=True, quantize_head=False),
         Recipe("hif8_cast", _HIF8, input_scale="one", quantize_head=False),
         Recipe("hif8_quantile", _HIF8, input_scale="moving_average", quantize_head=False),
         Recipe("hif8_ofmr", _HIF8, input_scale="ofmr", weight_scale="ofmr"),

@@ -10,14 +10,16 @@ from omegaconf import DictConfig
 from PIL.Image import Image
 from torch import Tensor, nn
 
+from quantlib.evaluation.intervals import Scores
+from quantlib.evaluation.outputs import fidelity
+
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .metrics import logits
-from .metrics.bootstrap import Scores, column
 from .metrics.predictions import METRICS
 from .models import classifiers, labels
 from .models.checkpoints import Checkpoint
-from .task import Outcome, Task
+from .task import Outcome, Task, column
 
 _IMAGENET_CLASSES = 1000
 
@@ -31,7 +33,7 @@ def _imagenet_names() -> tuple[list[str], list[str]]:
 
 
 def _prepare(transform: Callable[[Image], Tensor], upright: bool, samples: list[Sample]) -> Tensor:
-    return torch.stack([transform(open_image(sample.input, upright=upright)) for sample in samples])
+    return torch.stack([transform(open_image(sample.input, upright=upright, view=sample.view)) for sample in samples])
 
 
 class Classification(Task):
@@ -76,4 +78,4 @@ class Classification(Task):
         if self.splits.is_labelled:
             predictions = column(outcomes, "prediction")
             scores["top1"] = 100 * METRICS["accuracy"](self.labels, predictions, counts)
-        return scores | logits.fidelity(outcomes, counts)
+        return scores | fidelity(outcomes, counts)

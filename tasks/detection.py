@@ -10,19 +10,20 @@ from omegaconf import DictConfig
 from PIL.Image import Image
 from torch import nn
 
+from quantlib.evaluation.intervals import Scores, mean
+from quantlib.evaluation.outputs import kl_divergence
+
 from .data.boxes import Detections
 from .data.coco import CATEGORY_IDS
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .dense import DenseTask
 from .metrics.average_precision import Matches, best, match, mean_average_precision
-from .metrics.bootstrap import Scores, column, mean
-from .metrics.logits import kl_divergence
 from .models import detectors
 from .models.checkpoints import Checkpoint
 from .models.detectors import Prediction
 from .models.labels import output_names
-from .task import Outcome
+from .task import Outcome, column
 
 # FP32's detections from this score up are the truth that `agreement` is measured against.
 CONFIDENT = 0.3

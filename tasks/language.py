@@ -10,37 +10,31 @@ import transformers
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
+from quantlib.evaluation.intervals import Scores
+from quantlib.evaluation.outputs import distances, fidelity, parts_of
+
 from .data.splits import Sample, Splits, draw
-from .metrics.bootstrap import Scores, column
-from .metrics.logits import kl_divergence
 from .models import hf
 from .models.checkpoints import Checkpoint
-from .task import Outcome, Task
+from .task import Outcome, Task, column
 from .text import TextTask
 
 _SAMPLE_WINDOW = 64
 _MASK_EVERY = 5
-_SUMS = ("loss", "agreeing", "kl")
 _TOKENS_AT_ONCE = 16  # keeps the vocabulary-sized temporaries in cache
 
 
-def _totals(logits: Tensor, reference: Tensor, targets: Tensor) -> Outcome:
-    """One sample's tokens, and its sums of negative log-likelihood, agreement and KL."""
+def _distance(logits: Tensor, reference: Tensor) -> Outcome:
+    """Of one sample's tokens."""
+    return distances(parts_of(logits, 1), parts_of(reference, 1), 1)[0]
+
+
+def _loss(logits: Tensor, targets: Tensor) -> float:
+    """The summed negative log-likelihood."""
     step = _TOKENS_AT_ONCE if logits.is_cpu else 1024
-    sums = []
-    for own, theirs, target in zip(logits.split(step), reference.split(step), targets.split(step), strict=True):
-        loss = nn.functional.cross_entropy(own.float(), target, reduction="sum")
-        agreeing = (own.max(1).indices == theirs.max(1).indices).sum()
-        sums.append(torch.stack([loss, agreeing.float(), kl_divergence(own, theirs).sum()]))
-    # NumPy adds them up, since not every device has float64.
-    totals = torch.stack(sums).cpu().numpy().sum(0, np.float64).tolist()
-    return {"tokens": len(targets), **dict(zip(_SUMS, totals, strict=True))}
-
-
-def _per_token(outcomes: list[Outcome], counts: np.ndarray) -> Scores:
-    tokens = np.maximum(counts @ column(outcomes, "tokens"), 1)
-    loss, agreeing, kl = (counts @ column(outcomes, key) / tokens for key in _SUMS)
-    return {"perplexity": np.exp(loss), "agreement": 100 * agreeing, "kl": kl}
+    pieces = zip(logits.split(step), targets.split(step), strict=True)
+    sums = [nn.functional.cross_entropy(own.float(), target, reduction="sum") for own, target in pieces]
+    return sum(torch.stack(sums).tolist())
 
 
 def _tokenize(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
@@ -48,7 +42,9 @@ def _tokenize(tokenizer: Any, text: str) -> tuple[list[int], list[int]]:
     encoded = tokenizer(text, return_special_tokens_mask=True, verbose=False)
     tokens = list(zip(encoded.input_ids, encoded.special_tokens_mask, strict=True))
     opening = [token for token, _ in takewhile(lambda pair: pair[1], tokens)]
-    return opening, [token for token, is_special in tokens if not is_special]
+    own = [token for token, is_special in tokens if not is_special]
+    # A chat template writes the opening itself.
+    return opening, own[len(opening) :] if own[: len(opening)] == opening else own
 
 
 def _windows(opening: list[int], tokens: list[int], window: int, label: object) -> list[Sample]:
@@ -77,6 +73,7 @@ class Perplexity(Task):
         window = min(cfg.lm.window, _SAMPLE_WINDOW) if splits.name == "sample" else cfg.lm.window
         if window > (longest := getattr(model.config, "max_position_embeddings", window)):
             raise ValueError(f"lm.window={window} is longer than the {longest} positions that this model has.")
+        splits = hf.with_chats_rendered(splits, tokenizer)
         _, calibration_tokens = _tokenize(tokenizer, splits.calibration[0].input)
         opening, tokens = _tokenize(tokenizer, splits.evaluation[0].input)
         if min(len(calibration_tokens), len(tokens)) < 2:
@@ -100,11 +97,13 @@ class Perplexity(Task):
 
     def outcomes(self, samples: list[Sample], batch: Tensor, output: Tensor, reference: Tensor) -> list[Outcome]:
         guesses = slice(self.first_target - 1, -1)
-        return [*map(_totals, output[:, guesses], reference[:, guesses], batch[:, self.first_target :])]
+        rows = zip(output[:, guesses], reference[:, guesses], batch[:, self.first_target :], strict=True)
+        return [_distance(own, theirs) | {"loss": _loss(own, targets)} for own, theirs, targets in rows]
 
     def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
-        scores = _per_token(outcomes, counts)
-        return scores if self.splits.is_labelled else {metric: scores[metric] for metric in ("agreement", "kl")}
+        loss, tokens = (counts @ column(outcomes, key) for key in ("loss", "positions"))
+        scores = {"perplexity": np.exp(loss / tokens)} if self.splits.is_labelled else {}
+        return scores | fidelity(outcomes, counts)
 
 
 class MaskedTokens(TextTask):
@@ -124,9 +123,9 @@ class MaskedTokens(TextTask):
         return model(**{**batch, "input_ids": masked}).logits
 
     def outcomes(self, samples: list[Sample], batch: Any, output: Tensor, reference: Tensor) -> list[Outcome]:
-        rows = zip(output, reference, batch["input_ids"], self._hidden(batch), strict=True)
-        return [_totals(own[hidden], theirs[hidden], tokens[hidden]) for own, theirs, tokens, hidden in rows]
+        hidden = self._hidden(batch)
+        own, theirs = (parts_of(logits, len(hidden), hidden) for logits in (output, reference))
+        return distances(own, theirs, len(hidden))
 
     def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
-        scores = _per_token(outcomes, counts)
-        return {metric: scores[metric] for metric in ("agreement", "kl")}
+        return fidelity(outcomes, counts)

@@ -11,15 +11,16 @@ from PIL.Image import Image
 from torch import Tensor, nn
 from torch.nn import functional
 
+from quantlib.evaluation.intervals import Scores, mean
+from quantlib.evaluation.outputs import kl_divergence
+
 from .data.cityscapes import IGNORED, read_train_ids
 from .data.images import open_image
 from .data.splits import Sample, Splits
 from .dense import UNMATCHED, DenseTask
-from .metrics.bootstrap import Scores, column, mean
-from .metrics.logits import kl_divergence
 from .models import segmenters
 from .models.checkpoints import Checkpoint
-from .task import Outcome
+from .task import Outcome, column
 
 # Logits are compared in strips of this many rows, which keeps the temporaries in cache.
 _STRIP_ROWS = 16

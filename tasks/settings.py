@@ -13,11 +13,12 @@ from omegaconf import DictConfig, OmegaConf
 
 import quantlib_conf
 from quantlib.errors import unknown
+from quantlib.evaluation.answer import check_tolerance
 from quantlib.recipes import RECIPE_NAMES, Recipe, get_recipe
 from quantlib_conf.format import register
 
 CONF = Path(quantlib_conf.__file__).parent
-TASKS = ("classification", "detection", "segmentation", "text", "perplexity")
+TASKS = ("classification", "detection", "segmentation", "text", "perplexity", "text_features", "image_features")
 _PATHS = ("data.root", "data.path", "data.calibration_path", "model.checkpoint", "weights")
 _CHOICES = {
     "dtype": ("float32", "float16", "bfloat16"),
@@ -28,6 +29,8 @@ _CHOICES = {
 # key: (least, most, whether null is allowed)
 _COUNTS = {
     "seed": (0, 2**32 - 1, False),
+    "seeds": (1, 100, False),
+    "sensitivity.samples": (0, 10**5, True),
     "workers": (0, 256, True),
     "calibration.samples": (1, 10**7, False),
     "calibration.rows": (1, 2**20, False),
@@ -77,6 +80,7 @@ def check(cfg: DictConfig) -> None:
             raise ValueError(f"This model needs model.{key}=...")
     _check_choices(cfg)
     _check_numbers(cfg)
+    _check_gate(cfg)
     for key in _PATHS:
         if value := OmegaConf.select(cfg, key):
             _check_path(key, Path(str(value)).expanduser())
@@ -108,6 +112,16 @@ def _check_numbers(cfg: DictConfig) -> None:
             raise ValueError(f"{key} must be a whole number from {least} to {most:,}, not {value!r}.")
     if not isinstance(cfg.eval.memory_gb, int | float):
         raise ValueError(f"eval.memory_gb must be a number, not {cfg.eval.memory_gb!r}.")
+
+
+def _check_gate(cfg: DictConfig) -> None:
+    for key in ("tolerance", "gate.max_drop", "gate.max_regression", "gate.max_error_growth"):
+        check_tolerance(key, OmegaConf.select(cfg, key))
+    if not isinstance(cfg.gate["update"], bool) or cfg.gate.max_regression is None:
+        raise ValueError("gate.update must be true or false, and gate.max_regression a number.")
+    for key in ("update", "max_regression", "max_error_growth"):
+        if cfg.gate.baseline is None and cfg.gate[key] != read_yaml("config")["gate"][key]:
+            raise ValueError(f"gate.{key} needs gate.baseline=FILE.")
 
 
 def _check_path(key: str, path: Path) -> None:

@@ -13,14 +13,19 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
+from quantlib.evaluation.intervals import Scores
+
 from .data.splits import Sample, Splits
-from .metrics.bootstrap import Scores
 from .models.checkpoints import Checkpoint
 from .models.labels import LabelMap
 
 # What is kept of one sample. It is saved as it is made, so it holds only numbers, arrays, None and more such dicts.
 Outcome = dict[str, Any]
 _MAX_WORKERS = 16
+
+
+def column(outcomes: list[Outcome], key: str) -> np.ndarray:
+    return np.array([outcome[key] for outcome in outcomes])
 
 
 class Task(ABC):

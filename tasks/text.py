@@ -9,14 +9,16 @@ import transformers
 from omegaconf import DictConfig
 from torch import Tensor, nn
 
+from quantlib.evaluation.intervals import Scores
+from quantlib.evaluation.outputs import fidelity
+
 from .data import glue
-from .data.splits import Sample, Splits
+from .data.splits import Chat, Sample, Splits
 from .metrics import logits
-from .metrics.bootstrap import Scores, column
 from .metrics.predictions import METRICS
 from .models import hf, labels
 from .models.checkpoints import Checkpoint
-from .task import Outcome, Task
+from .task import Outcome, Task, column
 
 # A batch of texts that are longer than this has fewer of them, so that it takes no more memory.
 _USUAL_TOKENS = 512
@@ -29,7 +31,8 @@ def _columns(samples: list[Sample]) -> list[list[str]]:
 
 def tokenize(tokenizer: Any, length: int | None, samples: list[Sample]) -> dict[str, Tensor]:
     options = {"truncation": length is not None, "max_length": length, "padding": True, "return_tensors": "pt"}
-    return dict(tokenizer(*_columns(samples), **options))
+    # A chat template has written its own special tokens.
+    return dict(tokenizer(*_columns(samples), add_special_tokens=not isinstance(samples[0].input[0], Chat), **options))
 
 
 class TextTask(Task):
@@ -43,6 +46,7 @@ class TextTask(Task):
             self.tokenizer.pad_token = self.tokenizer.pad_token or self.tokenizer.eos_token
             model.config.pad_token_id = self.tokenizer.pad_token_id
         self.tokenizer.padding_side = "right"
+        self.splits = hf.with_chats_rendered(self.splits, self.tokenizer)
         self.use(model)
         self.length = self._kept_length()
         self.prepare = partial(tokenize, self.tokenizer, self.length)
@@ -58,7 +62,7 @@ class TextTask(Task):
     def _note_cut_texts(self) -> None:
         samples = self.splits.evaluation
         cut = sum(count > self.length for count in self._token_counts(samples)) if self.length else 0
-        self.protocol = {"length": self.length, "texts_cut": cut}
+        self.protocol |= {"length": self.length, "texts_cut": cut}
         if cut:
             self.notes.append(f"{cut:,} of {len(samples):,} texts were cut at {self.length:,} tokens.")
 
@@ -120,7 +124,7 @@ class TextClassification(TextTask):
 
     def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
         scores = self._against_labels(column(outcomes, "prediction"), counts) if self.splits.is_labelled else {}
-        return scores | logits.fidelity(outcomes, counts, self.is_regression)
+        return scores | fidelity(outcomes, counts)
 
     def _against_labels(self, predictions: np.ndarray, counts: np.ndarray) -> Scores:
         truth = self.labels

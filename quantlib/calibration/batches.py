@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 ForwardFunction = Callable[[nn.Module, Any], Any]
 MaskFunction = Callable[[Any], Tensor | None]
+_LABEL_KEYS = {"label"}  # transformers' models take `labels`, from which some make their decoder's input
 
 
 def _plain(batch: Any) -> Any:
@@ -68,6 +69,19 @@ def call_model(model: nn.Module, batch: Any) -> Any:
     return model(*args, **kwargs)
 
 
+def call_without_labels(model: nn.Module, batch: Any) -> Any:
+    """Like `call_model`, leaving out the keys, or the last items, that the model has no use for."""
+    parameters = inspect.signature(model.forward).parameters.values()
+    if isinstance(batch, Mapping):
+        takes_any = any(own.kind is own.VAR_KEYWORD for own in parameters)
+        wanted = batch.keys() - _LABEL_KEYS if takes_any else {own.name for own in parameters}
+        return call_model(model, {key: value for key, value in batch.items() if key in wanted})
+    if isinstance(batch, tuple | list) and not any(own.kind is own.VAR_POSITIONAL for own in parameters):
+        positional = [own for own in parameters if own.kind in (own.POSITIONAL_ONLY, own.POSITIONAL_OR_KEYWORD)]
+        return call_model(model, batch[: len(positional)])
+    return call_model(model, batch)
+
+
 @dataclass(frozen=True)
 class Feed:
     """How to run a batch, and which of its positions count."""
@@ -84,7 +98,7 @@ class Feed:
 
     def run(self, model: nn.Module, batch: Any) -> Any:
         """On a copy of the batch, since a model may change its input in place."""
-        own = _plain(batch) if self.forward is call_model else batch
+        own = _plain(batch) if self.forward in (call_model, call_without_labels) else batch
         return self.forward(model, tree_map_only(Tensor, Tensor.clone, own))
 
     def mask_of(self, batch: Any) -> Tensor | None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.torch_version import TorchVersion
 
 from ..formats import Format
 from . import cpu, portable, rule
@@ -36,10 +37,15 @@ def _has_kernels(format: Format, for_codes: bool) -> bool:
     return format.follows_rule and format.block in _KERNEL_BLOCKS and (format.bits <= 8 or not for_codes)
 
 
+def has_exact_triton() -> bool:
+    """Before 3.6, its division flushes subnormals to 0."""
+    return find_spec("triton") is not None and TorchVersion(import_module("triton").__version__) >= "3.6"
+
+
 @cache
 def _cuda() -> Any:
     """Triton is slow to import, comes with torch only on Linux, and needs a folder to compile in."""
-    if find_spec("triton") is None:
+    if not has_exact_triton():
         return portable
     folder = Path(import_module("triton").knobs.cache.dir)
     nearest = next(path for path in (folder, *folder.parents) if path.exists())

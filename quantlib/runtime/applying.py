@@ -120,12 +120,16 @@ def check_backend(backend: str | None) -> None:
         raise unknown("back end", backend, BACKENDS)
 
 
+def check_plan(plan: Plan) -> None:
+    if not isinstance(plan, Plan):
+        raise ValueError(f"Expected a Plan, from select() or Plan.load(), not {type(plan).__name__}.")
+
+
 def apply(model: nn.Module, plan: Plan, *, inplace: bool = False, backend: str | None = None) -> nn.Module:
     """A quantized model in evaluation mode, called exactly like `model`. Unless `inplace`, the two share nothing."""
     model = eager(model)
     check_backend(backend)
-    if not isinstance(plan, Plan):
-        raise ValueError(f"Expected a Plan, from select() or Plan.load(), not {type(plan).__name__}.")
+    check_plan(plan)
     if fingerprint(model) != plan.fingerprint:
         raise ValueError("The plan is for another model, or other weights or dtype: their fingerprints differ.")
     return rebuild(model if inplace else independent_copy(model), plan, backend)

@@ -10,7 +10,16 @@ from quantlib_conf.format import FORMAT_OPTIONS
 from ..settings import DEFAULT_MODEL, options_of, read_yaml
 
 _GROUPS = ("model", "format", "data", "table")
-_PATH_KEYS = ("output", "weights", "data.root", "data.path", "data.calibration_path", "model.checkpoint", "model.name")
+_PATH_KEYS = (
+    "output",
+    "weights",
+    "data.root",
+    "data.path",
+    "data.calibration_path",
+    "model.checkpoint",
+    "model.name",
+    "gate.baseline",
+)
 _OWN_CONFIG_FLAGS = ("--config-", "-cd", "-cp", "-cn", "hydra.searchpath")
 
 
@@ -26,15 +35,19 @@ def checked_arguments(arguments: list[str]) -> list[str]:
             _check_override(key, value)
     if "table" in overrides and "format" in overrides:
         raise ValueError("A table has its own formats. Leave out format=, or set table.columns.")
-    checked = [_with_quoted_path(argument, is_sweep(arguments)) for argument in arguments]
+    if "formats" in overrides and overrides.keys() & {"format", "table"}:
+        raise ValueError("formats= lists all that are compared. Leave out format= and table=.")
+    checked = [_for_hydra(argument, is_sweep(arguments)) for argument in arguments]
     if "table" in overrides and overrides.get("model") == DEFAULT_MODEL:
         # The configuration alone would not show that the user has asked for this model.
         checked.insert(checked.index(f"model={DEFAULT_MODEL}"), f"table.models=[{DEFAULT_MODEL}]")
     return checked
 
 
-def _with_quoted_path(argument: str, has_lists: bool) -> str:
+def _for_hydra(argument: str, has_lists: bool) -> str:
     key, _, value = argument.partition("=")
+    if key == "formats" and value != "null" and not value.startswith("["):
+        return f"{key}=[{value}]"
     if key not in _PATH_KEYS or value == "null" or value.startswith(("'", '"')):
         return argument
     if has_lists and "," in value:

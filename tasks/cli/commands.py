@@ -1,47 +1,71 @@
-"""What the runner does: one model in one format, or a table."""
+"""What the runner does: one model in one format or several, or a table."""
 
 import copy
 import shlex
 import sys
 import traceback
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
+from quantlib.evaluation.answer import labelled
 from quantlib.recipes import Recipe, get_recipe, several
 
 from .. import settings
 from ..data.glue import task_name
+from ..engine.damage import with_damage
 from ..engine.experiment import Experiment
-from ..engine.results import results_of
+from ..engine.seeds import results_over_seeds
 from ..errors import Unavailable, first_line
-from ..reports import frames, page, tables
-from ..store import Store
+from ..reports import comparison, frames, page, tables
+from ..store import Result, Store
+from . import gating
 
 
 def single(cfg: DictConfig) -> None:
     settings.check(cfg)
-    recipes, store = [get_recipe("fp32"), settings.recipe_from(cfg)], Store(cfg.output)
-    _check_options(recipes)
+    recipes, store = _recipes(cfg), Store(cfg.output)
+    experiment = Experiment.of(cfg)
+    baseline = gating.read_baseline(experiment, list(recipes))
+    found = results_over_seeds(experiment, list(recipes.values()), store)
+    results = {label: with_damage(experiment, own, store) for label, own in zip(recipes, found, strict=True) if own}
+    frames.write_results(store)
+    comparison.write_csv(store.folder / "comparison.csv", results)
+    print(f"{comparison.as_text(results)}\n")
+    for name, path in _saved(experiment, results, store):
+        print(f"{name + ':':<9}{path}")
+    if answer := comparison.answer_to(results, cfg.tolerance):
+        print(f"\n{answer.text}")
+    if not gating.apply_gate(experiment, results, baseline):
+        sys.exit(gating.FAILED)
+
+
+def _recipes(cfg: DictConfig) -> dict[str, Recipe]:
+    """By label, with FP32 first."""
+    names = [None] if cfg.formats is None else [str(name) for name in several(cfg.formats)]
+    if not names:
+        raise ValueError("formats= needs at least one format, as in formats=[int8,auto].")
+    recipes = labelled([settings.recipe_from(cfg, name) for name in names])
+    _check_options(recipes.values())
     if settings.exports(cfg):
         from ..engine.exporting import check_export
 
-        check_export(cfg, recipes[1])
-    experiment = Experiment.of(cfg)
-    found = results_of(experiment, recipes, store)
-    results = {recipe.name: result for recipe, result in zip(recipes, found, strict=True) if result}
-    frames.write_results(store)
-    print(tables.comparison(results))
-    print(f"\nResults: {store.folder / 'results.csv'}")
-    name = results[recipes[1].name]["id"]
-    if not recipes[1].is_float:
-        print(f"Plan:    {store.plan_path(name)}")
-        print(f"Report:  {page.write(store, results)}")
-    if settings.exports(cfg):
+        check_export(cfg, list(recipes.values()))
+    return {"fp32": get_recipe("fp32"), **recipes}
+
+
+def _saved(experiment: Experiment, results: dict[str, Result], store: Store) -> Iterator[tuple[str, Path]]:
+    yield "Table", store.folder / "comparison.csv"
+    yield "Results", store.folder / "results.csv"
+    names = [result["id"] for result in comparison.quantized(results).values()]
+    yield from (("Plan", store.plan_path(name)) for name in names)
+    if names:
+        yield "Report", page.write(store, results, experiment.cfg.tolerance)
+    if settings.exports(experiment.cfg):
         from ..engine.exporting import export
 
-        for path in export(experiment, name, store):
-            print(f"Model:   {path}")
+        yield from (("Model", path) for path in export(experiment, names[0], store))
 
 
 def _check_options(recipes: Iterable[Recipe]) -> None:
@@ -84,6 +108,8 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
     recipes = {label: settings.recipe_from(cfg, column) for label, column in settings.plain(cfg.table.columns).items()}
     if settings.exports(cfg):
         raise ValueError("export= saves one model. Run it with model= and format=, not with a table.")
+    if gating.is_on(cfg):
+        raise ValueError("The gate checks one model. Run it with model= and format=, not with a table.")
     if any(value is not None for key, value in cfg.format.items() if key != "name"):
         _check_options(recipes.values())
     wanted = checked_rows(cfg)
@@ -93,23 +119,25 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
         rows.append(row := tables.Row(name, own.model.task))
         try:
             experiment = Experiment.of(own)
-            found = results_of(experiment, list(recipes.values()), store, compute)
+            found = results_over_seeds(experiment, list(recipes.values()), store, compute)
             row.results = {label: result for label, result in zip(recipes, found, strict=True) if result}
             if len(row.results) < len(recipes):
                 raise ValueError("its job did not finish; run the command again")
-            page.write(store, row.results)
+            page.write(store, row.results, cfg.tolerance)
         except Unavailable as error:
-            row.reason = first_line(error)
+            row.reason, row.remedy = first_line(error), error.remedy
         except Exception as error:  # the other rows are still worth having
             if not isinstance(error, ValueError | OSError):
                 traceback.print_exc()
-            row.reason = f"Failed: {first_line(error)}"
+            row.reason = row.remedy = f"Failed: {first_line(error)}"
             failures.append(f"{name}: {first_line(error)}")
-        if compute:
-            print(f"{name}: {row.reason or 'done'}", file=sys.stderr)
+        if compute and not row.reason:
+            print(f"{name}: done", file=sys.stderr)
     frames.write_results(store)
     if cfg.row is None:
         print(tables.write(store.folder, settings.plain(cfg.table), rows, _command(cfg.table.name)))
+    elif rows and rows[0].reason and not failures:
+        print(f"{rows[0].name}: {rows[0].reason}", file=sys.stderr)
     if failures:
         raise ValueError(f"{len(failures)} of {len(rows)} rows failed. {failures[0]}")
 

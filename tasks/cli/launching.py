@@ -16,6 +16,7 @@ from quantlib_conf.format import register
 from ..errors import first_line
 from .arguments import checked_arguments, is_sweep
 from .sweeps import run_row_apart, spread_table
+from .usage import usage
 
 
 @contextmanager
@@ -33,6 +34,9 @@ def one_line_errors(is_wanted: bool) -> Iterator[None]:
 
 def launch(function: Callable[[DictConfig], None]) -> None:
     """Run `function` under Hydra."""
+    if {"--help", "-h"} & {*sys.argv[1:]}:
+        print(usage())
+        return
     brief = partial(one_line_errors, os.environ.get("HYDRA_FULL_ERROR") != "1")
     os.environ["HYDRA_FULL_ERROR"] = "1"  # so that Hydra passes errors on
     with brief():

@@ -18,6 +18,8 @@ _READERS: dict[str, Callable[..., Splits]] = {
     "perplexity": wikitext.read,
 }
 _ON_THE_HUB = {"auto": ("text", "perplexity"), "hub": ("text", "perplexity", "classification"), "sample": ()}
+# A task without labels reads the standard set of another.
+_BORROWED = {"text_features": "text", "image_features": "classification"}
 
 
 def read(cfg: DictConfig, task: str) -> Splits:
@@ -26,6 +28,8 @@ def read(cfg: DictConfig, task: str) -> Splits:
     source = cfg.data.source
     if cfg.data.path and source != "sample":
         return own.read(cfg, task)
+    if task in _BORROWED:
+        return read(cfg, _BORROWED[task]).without_labels()
     calibration = own.read_calibration(cfg, task)
     if cfg.data.root and source == "auto":
         return _READERS[task](cfg, str(cfg.data.root), calibration)

@@ -1,5 +1,6 @@
 """Decode images as people have them."""
 
+import random
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -8,13 +9,21 @@ import numpy as np
 from PIL import Image, ImageOps
 
 
-def open_image(path: Path, *, upright: bool = False) -> Image.Image:
+def open_image(path: Path, *, upright: bool = False, view: int = 0) -> Image.Image:
     """In RGB, whatever the file's mode and name. `upright` follows EXIF rotation, which benchmarks ignore."""
     with _opened(path) as stored:
         image = ImageOps.exif_transpose(stored) if upright else stored
         if _is_deep(image):  # convert() would clip its values to 0..255
             image = Image.fromarray(_as_bytes(np.asarray(image), stored))
-        return image.convert("RGB")
+        return _cropped(image.convert("RGB"), view) if view else image.convert("RGB")
+
+
+def _cropped(image: Image.Image, view: int) -> Image.Image:
+    """A square of from half to all of the short side. `view` decides its size and place."""
+    chance = random.Random(view)
+    side = min(image.size) * chance.uniform(0.5, 1)
+    left, top = ((length - side) * chance.random() for length in image.size)
+    return image.crop((left, top, left + side, top + side))
 
 
 def size_of(path: Path) -> tuple[int, int]:

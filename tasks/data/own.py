@@ -1,5 +1,6 @@
 """A user's own image folder or text file, divided into samples to calibrate on and samples to evaluate on."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,15 +9,18 @@ from omegaconf import DictConfig
 from ..errors import listed
 from .folders import Listing, list_images, overlap, split_folders
 from .own_text import read_running_text, read_samples
-from .splits import Sample, Splits, draw, draw_calibration, draw_evaluation
+from .splits import Chat, Sample, Splits, draw, draw_calibration, draw_evaluation
+
+_OF_TEXTS = ("text", "text_features")
 
 
 def read(cfg: DictConfig, task: str) -> Splits:
     path = Path(cfg.data.path).expanduser()
     if task == "perplexity":
         found = _running_text(cfg, path)
-    elif task == "text":
-        found = _divided(cfg, path, read_samples(cfg, path, with_labels=True), read_calibration(cfg, task, path))
+    elif task in _OF_TEXTS:
+        samples = read_samples(cfg, path, with_labels=task == "text")
+        found = _divided(cfg, path, samples, read_calibration(cfg, task, path))
     else:
         found = _images(cfg, task, path)
     return replace(found, name=f"own/{path.resolve().name}")
@@ -33,7 +37,7 @@ def read_calibration(cfg: DictConfig, task: str, evaluated: Path | None = None) 
         )
     if task == "perplexity":
         return [Sample(read_running_text(cfg, path)[0])]
-    if task == "text":
+    if task in _OF_TEXTS:
         return draw_calibration(read_samples(cfg, path, with_labels=False).evaluation, cfg)
     return list_images(_image_folder(path)).calibration(cfg)
 
@@ -55,10 +59,20 @@ def _running_text(cfg: DictConfig, path: Path) -> Splits:
     text, notes = read_running_text(cfg, path)
     calibration = read_calibration(cfg, "perplexity", path)
     if not calibration:
-        quarter = len(text) // 4
-        cut = max(text.find(" ", quarter), quarter)  # some languages have no spaces
-        calibration, text = [Sample(text[:cut])], text[cut:]
+        opening, text = _first_quarter_and_rest(text)
+        calibration = [Sample(opening)]
     return Splits(path.name, calibration, [Sample(text, "next token")], notes=notes)
+
+
+def _first_quarter_and_rest(text: str) -> tuple[str, str]:
+    if isinstance(text, Chat):
+        if len(chats := json.loads(text)) < 2:
+            raise ValueError("The data has one conversation, but calibration and evaluation each need their own.")
+        cut = max(len(chats) // 4, 1)
+        return Chat(json.dumps(chats[:cut])), Chat(json.dumps(chats[cut:]))
+    quarter = len(text) // 4
+    cut = max(text.find(" ", quarter), quarter)  # some languages have no spaces
+    return text[:cut], text[cut:]
 
 
 def _images(cfg: DictConfig, task: str, path: Path) -> Splits:

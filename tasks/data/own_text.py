@@ -1,13 +1,15 @@
 """The texts and labels in a user's own file."""
 
+import json
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
 from quantlib.recipes import several
 
 from ..errors import listed
-from .splits import Sample, Splits
+from .splits import Chat, Sample, Splits
 from .textfile import JSON_SUFFIXES, Row, TextFile, Wanted, is_table, read_file, read_rows
 
 _TEXT_COLUMNS = [
@@ -15,9 +17,11 @@ _TEXT_COLUMNS = [
     ("question1", "question2"),
     ("premise", "hypothesis"),
     ("question", "sentence"),
+    ("question", "context"),
     ("text", "text_pair"),
     ("text",),
     ("sentence",),
+    ("messages",),
 ]
 _LABEL_COLUMNS = ("label", "labels", "gold_label")
 _TABLE_SUFFIXES = (".csv", ".tsv", *JSON_SUFFIXES)
@@ -34,6 +38,8 @@ def read_samples(cfg: DictConfig, path: Path, *, with_labels: bool) -> Splits:
     named_label = (str(cfg.data.label).lower(),) if with_labels and cfg.data.label is not None else ()
     rows, columns = _table(cfg, file, named_label)
     texts = [tuple(row[column].strip() for column in columns) for row in rows]
+    if columns == ("messages",):
+        texts = [(Chat(json.dumps([messages])),) for messages in _conversations(path, rows)]
     others = list(dict.fromkeys(column for row in rows for column in row if column and column not in columns))
     labels = _labels(path, rows, named_label or _LABEL_COLUMNS) if with_labels else []
     if labels:
@@ -54,8 +60,23 @@ def read_running_text(cfg: DictConfig, path: Path) -> tuple[str, tuple[str, ...]
     if not _is_table(cfg, file):
         return file.text, _encoding_notes(file)
     rows, columns = _table(cfg, file, ())
+    if columns == ("messages",):
+        return Chat(json.dumps(_conversations(path, rows))), _encoding_notes(file)
     paragraphs = [" ".join(row[column].strip() for column in columns) for row in rows]
     return "\n\n".join(paragraphs), _encoding_notes(file)
+
+
+def _conversations(path: Path, rows: list[Row]) -> list[Any]:
+    found = []
+    for number, row in enumerate(rows, 1):
+        try:
+            found.append(messages := json.loads(row["messages"]))
+            is_chat = bool(messages) and all("role" in message.keys() for message in messages)  # noqa: SIM118
+        except (ValueError, TypeError, AttributeError):
+            is_chat = False
+        if not is_chat:
+            raise ValueError(f'{path}: the messages of row {number} are not a list of {{"role": ..., "content": ...}}.')
+    return found
 
 
 def _open(cfg: DictConfig, path: Path) -> TextFile:

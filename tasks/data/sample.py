@@ -26,13 +26,14 @@ _EVALUATION_PHOTOS = (
     "brick.png",
     "retina.jpg",
 )
+_VIEWS = 8  # of each photo: the whole of it, and crops
 _DENSE_PHOTOS = 2  # for each split, since detectors and segmenters take seconds a photo on a CPU
 
 
-def _photo(name: str) -> Sample:
+def _photo(name: str) -> Path:
     spec = find_spec("skimage")
     assert spec and spec.origin
-    return Sample(Path(spec.origin).parent / "data" / name)
+    return Path(spec.origin).parent / "data" / name
 
 
 def read(cfg: DictConfig, task: str, calibration: Sequence[Sample] = ()) -> Splits:
@@ -49,5 +50,7 @@ def _halves(task: str) -> list[list[Sample]]:
         return [[Sample(" ".join(half))] for half in halves]
     if task == "text":
         return [[Sample((sentence,)) for sentence in half] for half in halves]
-    count = None if task == "classification" else _DENSE_PHOTOS
-    return [[_photo(name) for name in names[:count]] for names in (_CALIBRATION_PHOTOS, _EVALUATION_PHOTOS)]
+    photos = _CALIBRATION_PHOTOS, _EVALUATION_PHOTOS
+    if task != "classification":
+        return [[Sample(_photo(name)) for name in names[:_DENSE_PHOTOS]] for names in photos]
+    return [[Sample(_photo(name), view=view) for view in range(_VIEWS) for name in names] for names in photos]

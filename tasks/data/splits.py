@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,6 +14,10 @@ from .. import digests
 T = TypeVar("T")
 
 
+class Chat(str):
+    """Conversations: as JSON when they are read, and then as the model's template writes them."""
+
+
 @dataclass(frozen=True)
 class Sample:
     """Plain data only, since results are identified by it. A Path stands for its file's content."""
@@ -21,6 +25,7 @@ class Sample:
     input: Any  # an image's path, or a tuple of texts
     label: Any = None
     part: str = ""  # the piece of the split that is scored apart, such as MNLI's "mismatched"
+    view: int = 0  # which crop of an image; 0 is the whole of it
 
 
 @dataclass(frozen=True)
@@ -36,14 +41,17 @@ class Splits:
     def is_labelled(self) -> bool:
         return self.evaluation[0].label is not None
 
+    def without_labels(self) -> "Splits":
+        return replace(self, evaluation=[replace(sample, label=None) for sample in self.evaluation], class_names=())
+
     @cached_property
     def digest(self) -> str:
         classes = self.class_names, self.training_classes
-        return digests.of_data(classes, _digest_of(self.calibration), _digest_of(self.evaluation))
+        return digests.of_data(classes, digest_of(self.calibration), digest_of(self.evaluation))
 
 
-def _digest_of(samples: list[Sample]) -> str:
-    values = [value for sample in samples for value in (sample.input, sample.label, sample.part)]
+def digest_of(samples: list[Sample]) -> str:
+    values = [value for sample in samples for value in (sample.input, sample.label, sample.part, sample.view)]
     files = [value for value in values if isinstance(value, Path)]
     others = ["file" if isinstance(value, Path) else value for value in values]
     return digests.of_data(digests.of_files(files), others)

@@ -75,12 +75,16 @@ def _json_rows(file: TextFile, wanted: Wanted) -> Iterator[Row]:
         if not line.strip():
             continue
         try:
-            row = {key.strip().lower(): str(value) for key, value in json.loads(line).items() if value is not None}
+            row = {key.strip().lower(): _cell(value) for key, value in json.loads(line).items() if value is not None}
         except (json.JSONDecodeError, AttributeError) as error:
             raise ValueError(f"{file.path}, line {number}: not a JSON object.") from error
         if not _has_columns(list(row), wanted):
             raise ValueError(f"{file.path}, line {number}: expected the keys {_describe(wanted)}, or data.text=KEY.")
         yield row
+
+
+def _cell(value: Any) -> str:
+    return json.dumps(value) if isinstance(value, list | dict) else str(value)
 
 
 def _cells(lines: Sequence[str], separator: str, **options: bool | int) -> Any:

@@ -6,10 +6,12 @@ import os
 import site
 import sys
 import sysconfig
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig
 
@@ -20,6 +22,7 @@ from quantlib.files import write_text
 from .. import digests
 
 _ROOTS = Path(quantlib.__file__).parent, Path(__file__).parents[1]
+_STARTED = time.time()
 _WITHOUT_EFFECT_ON_SCORES = ("cli", "reports", "export", "mac")
 
 
@@ -77,6 +80,12 @@ def _loaded_files() -> Iterator[str]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages()]
     others = tuple(f"{folder}{os.sep}" for folder in (*folders, *_ROOTS, *quantlib_conf.__path__))
     for name, module in list(sys.modules.items()):
-        file = getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module would load it
-        if isinstance(file, str) and not name.startswith("__") and not file.startswith(others):
+        file: Any = getattr(module, "__dict__", {}).get("__file__")  # asking a lazy module would load it
+        is_foreign = isinstance(file, str) and not name.startswith("__") and not file.startswith(others)
+        if is_foreign and not _is_generated(Path(file)):
             yield os.path.relpath(file)
+
+
+def _is_generated(file: Path) -> bool:
+    """torch writes modules to temporary folders as it runs."""
+    return not file.is_file() or (file.stat().st_ctime > _STARTED and not file.resolve().is_relative_to(Path.cwd()))

@@ -11,13 +11,15 @@ import torch
 from torch import nn
 
 import quantlib as ql
+from quantlib.evaluation.intervals import Scores, bootstrap
+from quantlib.evaluation.sizes import float_bits, megabytes
 from quantlib.files import write_text
+from quantlib.interception.precision import without_tf32
 from quantlib.recipes import Recipe
 from quantlib.selection import check_recipe
 
 from .. import digests
 from ..data.images import check_images
-from ..metrics.bootstrap import Scores, bootstrap
 from ..store import Store
 from ..task import Outcome, Task
 from .experiment import Experiment
@@ -108,21 +110,24 @@ def _run_and_store(
     for start in range(0, max(len(runs), 1), at_once):
         group = runs[start : start + at_once]
         journals = [journal_of(sharers[0].details["plan_files"]) for sharers in group]
-        models = (ql.apply(task.model, sharers[0].plan) for sharers in group)
-        float_outcomes, *outcomes = outcomes_of(task, [*models], [float_journal, *journals])
+        models = [ql.apply(task.model, sharers[0].plan) for sharers in group]
+        float_outcomes, *outcomes = outcomes_of(task, models, [float_journal, *journals])
+        sizes = [{"megabytes": megabytes(models.pop(0))} for _ in group]  # which frees them for the next group
         if reference is None:
             reference = scores_of(float_outcomes)
+            size = {"bits": float_bits(task.model), "megabytes": megabytes(task.model)}
             for recipe in unquantized:
-                store.put(experiment.name(recipe), record_of(experiment, task, recipe, reference, reference, {}))
-        for sharers, own_outcomes, journal in zip(group, outcomes, journals, strict=True):
+                store.put(experiment.name(recipe), record_of(experiment, task, recipe, reference, reference, size))
+        for sharers, own_outcomes, journal, size in zip(group, outcomes, journals, sizes, strict=True):
             scores = scores_of(own_outcomes)
             for own in sharers:
-                store.put(own.name, record_of(experiment, task, own.recipe, scores, reference, own.details))
+                store.put(own.name, record_of(experiment, task, own.recipe, scores, reference, own.details | size))
             journal.delete()
     float_journal.delete()
 
 
 @torch.no_grad()
+@without_tf32()
 def outcomes_of(task: Task, models: list[nn.Module], journals: list[Journal] | None = None) -> list[list[Outcome]]:
     """Each sample's outcome under the float model, and then under each of `models`. Each of those has a journal."""
     journals = journals or [Journal() for _ in range(1 + len(models))]

@@ -3,10 +3,11 @@
 import copy
 import json
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib import metadata
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from omegaconf import DictConfig, open_dict
@@ -14,7 +15,7 @@ from omegaconf import DictConfig, open_dict
 from quantlib.recipes import Recipe
 
 from .. import data, digests
-from ..data.splits import Splits
+from ..data.splits import Splits, digest_of
 from ..errors import missing_extra
 from ..models import checkpoints
 from ..models.checkpoints import Checkpoint
@@ -50,10 +51,11 @@ class Experiment:
     checkpoint: Checkpoint
     # All that decides a score but the recipe: each setting's value, and a digest of each other input's content.
     inputs: dict[str, Any]
+    loaded: dict[str, Any] = field(default_factory=dict)  # its task, once built, for each step that needs the model
 
     @classmethod
     def of(cls, cfg: DictConfig) -> "Experiment":
-        task = cfg.model.task or _task_of(checkpoints.resolve(cfg, is_sample=True))
+        task = cfg.model.task or _task_of(checkpoints.resolve(cfg, is_sample=True), cfg.data.path)
         if cfg.model.library == "openmmlab" and find_spec("mmengine") is None:
             raise missing_extra(cfg.model.label, "openmmlab")
         splits = data.read(cfg, task)
@@ -67,6 +69,13 @@ class Experiment:
 
     def with_inputs(self, **inputs: str) -> "Experiment":
         return replace(self, inputs=self.inputs | inputs)
+
+    @property
+    def samples_digest(self) -> str:
+        """Equal for experiments that are scored on the same samples, in the same order."""
+        cfg = self.cfg
+        windows = (cfg.lm.window, cfg.lm.limit or cfg.eval.limit) if self.task == "perplexity" else ()
+        return digests.of_data(self.splits.class_names, digest_of(self.splits.evaluation), windows)
 
     def key(self, recipe: Recipe) -> str:
         """Equal for results that differ only in the software that made them."""
@@ -84,7 +93,7 @@ class Experiment:
 
 def _deciding_settings(cfg: DictConfig, task: str) -> dict[str, Any]:
     groups = {group: plain(cfg[group]) for group in ("model", "seed", "dtype", "calibration", "eval")}
-    if task == "text":
+    if task.startswith("text"):
         groups["glue"] = {"length": cfg.glue.length}
     if task == "perplexity":
         groups["lm"] = plain(cfg.lm)
@@ -107,9 +116,15 @@ def head_of(checkpoint: Checkpoint) -> str:
     return (json.loads(path.read_text(encoding="utf-8")).get("architectures") or [""])[0]
 
 
-def _task_of(checkpoint: Checkpoint) -> str:
+def _task_of(checkpoint: Checkpoint, own_data: str | None) -> str:
     head = head_of(checkpoint)
     for ending, task in _TASK_OF_HEAD.items():
         if head.endswith(ending):
             return task
-    raise ValueError(f"{checkpoint.name} is a {head or 'model'}, for which there is no task. Use quantlib from Python.")
+    folder = checkpoint.base or checkpoint.path
+    takes_images = any("image" in path.read_text(encoding="utf-8") for path in folder.glob("*processor_config.json"))
+    has_audio = not takes_images and (folder / "preprocessor_config.json").exists()
+    if has_audio:
+        raise ValueError(f"{checkpoint.name} takes neither text nor images. Use quantlib from Python.")
+    is_given_text = bool(own_data) and Path(str(own_data)).expanduser().is_file()
+    return "image_features" if takes_images and not is_given_text else "text_features"

@@ -18,9 +18,9 @@ from .planning import run_once
 from .tasks import build_task
 
 
-def check_export(cfg: DictConfig, recipe: Recipe) -> None:
-    if recipe.is_float:
-        raise ValueError("export= needs a quantized format, not fp32.")
+def check_export(cfg: DictConfig, recipes: list[Recipe]) -> None:
+    if len(recipes) != 1:
+        raise ValueError("export= saves one quantized model, so it needs one format, other than fp32.")
     if "onnx" in exports(cfg) and cfg.model.library == "openmmlab":
         raise ValueError("OpenMMLab's models do not export to ONNX here. Use export=safetensors.")
     if "onnx" in exports(cfg) and find_spec("onnxscript") is None:

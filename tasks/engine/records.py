@@ -2,21 +2,21 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from omegaconf import DictConfig, OmegaConf
 
 import quantlib as ql
+from quantlib.evaluation.answer import is_per_tensor
+from quantlib.evaluation.intervals import Scores
 from quantlib.recipes import Recipe
 from quantlib.selection.selecting import FLOAT_HEAD
 
 from .. import settings
-from ..metrics.bootstrap import Scores, difference
+from ..metrics.scores import against_float
 from ..store import Result
 from ..task import Task
 from .experiment import Experiment, versions
 
-_PAIRED_METRICS = 3  # whose resampled scores are kept, so that any two results can be compared
 _PATHS = ("data.path", "data.calibration_path", "model.checkpoint")
 _SHOWN_ELSEWHERE = ("model.label", "model.name", "model.task", "model.library", "seed", "dtype")
 
@@ -24,7 +24,7 @@ _SHOWN_ELSEWHERE = ("model.label", "model.name", "model.task", "model.library", 
 def plan_details(plan: ql.Plan) -> dict[str, Any]:
     heads = [layer for layer, reason in plan.skipped.items() if reason == FLOAT_HEAD]
     notes = [f"{plan.recipe['name']} leaves {head} in float; format.quantize_head=true includes it." for head in heads]
-    return {"mac_share": plan.mac_share, "skipped": plan.skipped, "notes": notes}
+    return {"bits": plan.bits, "mac_share": plan.mac_share, "skipped": plan.skipped, "notes": notes}
 
 
 def record_of(
@@ -32,10 +32,10 @@ def record_of(
 ) -> Result:
     cfg, splits = experiment.cfg, task.splits
     label_notes = [str(task.label_map)] if task.label_map and splits.name.startswith("own/") else []
-    return details | {
+    record = details | {
         "experiment": experiment.key(recipe),
         "model": cfg.model.label,
-        "task": splits.name if splits.name.startswith("glue/") else experiment.task,
+        "task": splits.name if splits.name.startswith("glue/") and experiment.task == "text" else experiment.task,
         "format": recipe.name,
         "data": splits.name,
         "is_labelled": splits.is_labelled,
@@ -48,14 +48,14 @@ def record_of(
         "device": torch.cuda.get_device_name(task.device) if task.device.type == "cuda" else task.device.type,
         "dtype": cfg.dtype,
         "recipe": recipe.describe(),
+        "is_per_tensor": is_per_tensor(recipe),
         "inputs": experiment.inputs,
         "settings": _changed_settings(cfg, experiment.inputs),
         "protocol": task.protocol | {"rows": cfg.calibration.rows, "batch_size": task.batch_size},
         "versions": versions(cfg.model.library),
         "notes": [*task.notes, *label_notes, *details.get("notes", [])],
-        "scores": _summary(scores, reference),
-        "resampled": {metric: scores[metric][1:].round(4).tolist() for metric in list(scores)[:_PAIRED_METRICS]},
     }
+    return record | against_float(record, scores, reference)
 
 
 def _changed_settings(cfg: DictConfig, inputs: dict[str, Any]) -> dict[str, Any]:
@@ -70,12 +70,3 @@ def _changed_settings(cfg: DictConfig, inputs: dict[str, Any]) -> dict[str, Any]
         for key, value in own.items()
         if value != defaults.get(key) and key not in (*_SHOWN_ELSEWHERE, "device")
     }
-
-
-def _summary(scores: Scores, reference: Scores) -> dict[str, dict[str, float]]:
-    summary = {}
-    for metric, values in scores.items():
-        if not np.isfinite(values).all():
-            raise ValueError(f"The {metric} is not a number: the model's output holds NaN or Inf. Try dtype=float32.")
-        summary[metric] = difference(values, reference[metric])
-    return summary

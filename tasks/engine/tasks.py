@@ -7,10 +7,11 @@ from .experiment import Experiment, head_of
 
 
 def build_task(experiment: Experiment) -> Task:
+    if "task" in experiment.loaded:
+        return experiment.loaded["task"]
     device = _device(experiment.cfg.device)
-    # TF32 would round the FP32 reference to 10 mantissa bits.
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
-    return _task_class(experiment)(experiment.cfg, experiment.checkpoint, experiment.splits, device)
+    task = _task_class(experiment)(experiment.cfg, experiment.checkpoint, experiment.splits, device)
+    return experiment.loaded.setdefault("task", task)
 
 
 def _device(name: str) -> torch.device:
@@ -36,9 +37,12 @@ def _task_class(experiment: Experiment) -> type[Task]:
         from ..segmentation import Segmentation
 
         return Segmentation
+    from ..features import ImageFeatures, TextFeatures
     from ..language import MaskedTokens, Perplexity
     from ..text import TextClassification
 
+    if experiment.task.endswith("_features"):
+        return TextFeatures if experiment.task == "text_features" else ImageFeatures
     if experiment.task == "perplexity":
         return Perplexity
     if head_of(experiment.checkpoint).endswith("MaskedLM") and not experiment.splits.is_labelled:

@@ -23,6 +23,10 @@ from ..errors import Unavailable, first_line
 _NOT_THE_MODEL = re.compile(r"\..*|.*\.(md|log)|(optimizer|scheduler|scaler|rng_state.*)\.pth?")
 # torch.hub and OpenMMLab end a file's name with the first digits of its SHA-256. Eight decimal digits may be a date.
 _CHECKSUM_IN_NAME = re.compile(r"-(?!(?:19|20)\d{6}\.)([0-9a-f]{8,64})\.\w+$")
+_REMEDY = (
+    "The weights could not be downloaded. The `reason` column of the table's CSV has each file's address: "
+    "put the files in a folder, and add weights=FOLDER."
+)
 
 
 @dataclass(frozen=True)
@@ -138,4 +142,4 @@ def _download(url: str, path: Path, checksum: str) -> None:
             if not _has_checksum(draft, checksum):
                 raise OSError(f"it gives another file than the one whose SHA-256 starts with {checksum}")
     except OSError as error:
-        raise Unavailable(f"Cannot download {url} ({first_line(error)}).") from error
+        raise Unavailable(f"Cannot download {url} ({first_line(error)}).", _REMEDY) from error

@@ -1,12 +1,17 @@
 """Models from transformers."""
 
+import json
+from dataclasses import replace
 from typing import Any
 
+import jinja2
 import transformers
 from torch import nn
 
 from quantlib.recipes import several
 
+from ..data.splits import Chat, Sample, Splits
+from ..errors import first_line
 from .checkpoints import Checkpoint
 from .weights import read_weights
 
@@ -14,25 +19,34 @@ _NO_LIMIT = 10**9  # a tokenizer that states none has a larger one
 
 
 def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
-    """Load `kind`, an Auto class. A checkpoint that leaves some weights random is refused."""
+    """Load `kind`, an Auto class, or else the checkpoint's own. One that leaves weights random is refused."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(files(checkpoint), trust_remote_code=False)
-    if type(config) not in kind._model_mapping:
-        raise ValueError(f"{checkpoint.name} is a {config.model_type} model, which {kind.__name__} cannot load.")
     is_state_dict = checkpoint.base is not None
     source = None if is_state_dict else checkpoint.path
     weights = read_weights(checkpoint.path) if is_state_dict else None
-    # An Auto class itself takes no state dict.
-    classes = several(kind._model_mapping[type(config)])
-    saved_from = config.architectures or []
-    chosen = next((own for own in classes if own.__name__ in saved_from), classes[0])
-    model, report = chosen.from_pretrained(
+    model, report = _class_for(kind, config, checkpoint).from_pretrained(
         source, config=config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
-    if unset := sorted(report["missing_keys"]) + sorted(key for key, *_ in report["mismatched_keys"]):
+    unset = sorted(report["missing_keys"]) + sorted(several(entry)[0] for entry in report["mismatched_keys"])
+    if kind is None and unset and all(key.startswith("pooler.") for key in unset):
+        model.pooler = None  # embedding models are often saved without it
+    elif unset:
         raise ValueError(f"{checkpoint.name} has no fitting weights for {unset[0]}; it was not trained for this task.")
     return model
+
+
+def _class_for(kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
+    """An Auto class itself takes no state dict."""
+    saved_from = config.architectures or []
+    if kind is None and saved_from and hasattr(transformers, saved_from[0]):
+        return getattr(transformers, saved_from[0])
+    kind = kind or transformers.AutoModel
+    if type(config) not in kind._model_mapping:
+        raise ValueError(f"{checkpoint.name} is a {config.model_type} model, which {kind.__name__} cannot load.")
+    classes = several(kind._model_mapping[type(config)])
+    return next((own for own in classes if own.__name__ in saved_from), classes[0])
 
 
 def files(checkpoint: Checkpoint) -> str:
@@ -58,10 +72,31 @@ def tokenizer(checkpoint: Checkpoint) -> Any:
 
 def longest_text(model: Any, tokenizer: Any) -> int | None:
     """The most tokens that the model takes, or None if it has no limit."""
-    positions = getattr(model.config, "max_position_embeddings", None) or 0
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
     for name, module in model.named_modules():
         # RoBERTa and its kin number their positions from just after the padding token.
         if name.endswith("position_embeddings") and isinstance(module, nn.Embedding) and module.padding_idx is not None:
             positions = module.num_embeddings - module.padding_idx - 1
     limits = [limit for limit in (positions, tokenizer.model_max_length) if 0 < limit < _NO_LIMIT]
     return min(limits, default=None)
+
+
+def with_chats_rendered(splits: Splits, tokenizer: Any) -> Splits:
+    """Each conversation as the model's chat template writes it."""
+
+    def text_of(text: Any) -> Any:
+        if not isinstance(text, Chat):
+            return text
+        if not tokenizer.chat_template:
+            raise ValueError("The data holds chats (`messages`), but this model's tokenizer has no chat template.")
+        try:
+            return Chat("".join(tokenizer.apply_chat_template(own, tokenize=False) for own in json.loads(text)))
+        except jinja2.TemplateError as error:
+            raise ValueError(f"The model's chat template refuses a conversation: {first_line(error)}") from error
+
+    def rendered(sample: Sample) -> Sample:
+        texts = sample.input
+        return replace(sample, input=tuple(map(text_of, texts)) if isinstance(texts, tuple) else text_of(texts))
+
+    calibration, evaluation = ([*map(rendered, own)] for own in (splits.calibration, splits.evaluation))
+    return replace(splits, calibration=calibration, evaluation=evaluation)

@@ -14,6 +14,10 @@ from ..errors import Unavailable
 
 _SETTINGS = ("*.json", "*.txt", "*.model", "*.spm", "*.jinja")
 _WEIGHTS, _OLDER_WEIGHTS = "*.safetensors", "pytorch_model*.bin"
+_REMEDY = (
+    "The weights could not be fetched from the Hugging Face hub. "
+    "Run again when it can be reached, or give a copy: model=NAME model.checkpoint=FOLDER."
+)
 _USUAL_FILES = ("config.json", "model.safetensors", "pytorch_model.bin")
 
 
@@ -22,7 +26,9 @@ def snapshot(name: str, revision: str | None, weights: bool) -> Path:
     try:
         return _fetch(name, revision, weights)
     except Exception as error:  # each major version of the client raises another HTTP library's errors
-        raise Unavailable(f"Cannot fetch {name} from the Hugging Face hub ({type(error).__name__}).") from error
+        raise Unavailable(
+            f"Cannot fetch {name} from the Hugging Face hub ({type(error).__name__}).", _REMEDY
+        ) from error
 
 
 def _fetch(name: str, revision: str | None, weights: bool) -> Path:

@@ -9,9 +9,10 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
+from quantlib.evaluation.intervals import Difference
 from quantlib.files import write_text
 
-from ..metrics.bootstrap import difference
+from ..metrics import scores
 from ..settings import read_yaml
 from ..store import Result
 from . import figures, tables
@@ -86,8 +87,8 @@ def _untested(claim: str, published: str, need: str) -> Claim:
     return Claim(claim, published, "", f"not tested: needs {need}")
 
 
-def _judged(claim: str, published: float, own: np.ndarray, other: np.ndarray, any_size: bool = False) -> Claim:
-    gap = difference(own, other)
+def _judged(claim: str, published: float, change: Difference, any_size: bool = False) -> Claim:
+    gap = change._asdict()
     shown = ("above 0" if published > 0 else "below 0") if any_size else f"{published:+.2f}"
     return Claim(
         claim, shown, tables.interval(gap, ""), verdict(published, gap["delta_low"], gap["delta_high"], any_size)
@@ -108,7 +109,7 @@ def _gap(
     label = f"{a} minus {b}, {where}" + ("" if where in chosen else f" ({', '.join(chosen)})")
     label += "'s perplexity" if any(row["fp32"]["task"] == "perplexity" for row in chosen.values()) else ""
     own, other = (tables.resampled([row[recipe] for row in chosen.values()]) for recipe in (a, b))
-    return _judged(label, published, own, other, any_size)
+    return _judged(label, published, scores.gap(own, other, [row[a] for row in chosen.values()]), any_size)
 
 
 def _tested(claim: str, published: str, ours: str, holds: bool) -> Claim:
@@ -121,8 +122,8 @@ def _subnormals(row: Row | None) -> Iterator[Claim]:
         yield from (_untested(name, "", "`make table4`") for name in names)
         return
     with_them, without = (tables.subnormal_scores(list(row.values()), flag) for flag in (False, True))
-    yield _judged(names[0], 75.86 - 58.69, with_them.mean(0), without.mean(0))
-    yield _judged(names[1], 29.49 - 1.12, without.std(0), with_them.std(0))
+    yield _judged(names[0], 75.86 - 58.69, scores.gap(with_them.mean(0), without.mean(0), [row["fp32"]]))
+    yield _judged(names[1], 29.49 - 1.12, scores.gap(without.std(0), with_them.std(0), [row["fp32"]]))
 
 
 def _shares(rows: dict[str, Row]) -> Iterator[Claim]:
@@ -216,7 +217,8 @@ def _differences(folder: Path) -> pd.DataFrame:
     for model, row in table_results(folder, "differences").items():
         for label, theirs in row.items():
             if (ours := row[label.partition(",")[0]]) is not theirs:
-                gap = tables.interval(difference(tables.resampled([theirs]), tables.resampled([ours])), "")
+                change = scores.gap(tables.resampled([theirs]), tables.resampled([ours]), [ours])
+                gap = tables.interval(change._asdict(), "")
                 lines.append(
                     [model, label, gap, f"{theirs['scores']['kl']['value'] / ours['scores']['kl']['value']:.2f}"]
                 )

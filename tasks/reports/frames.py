@@ -14,11 +14,14 @@ from ..store import Result, Store
 
 _FIRST = ("model", "task", "format", "data")
 _PROVENANCE = (
+    "bits",
+    "megabytes",
     "n_eval",
     "n_calibration",
     "mac_share",
     "select_seconds",
     "seed",
+    "seeds",
     "checkpoint",
     "revision",
     "device",

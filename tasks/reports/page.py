@@ -8,56 +8,68 @@ from typing import Any
 
 from quantlib.files import write_text
 from quantlib.formats import get_format
+from quantlib.recipes import label_of
 
 from .. import digests
+from ..metrics.scores import headline
 from ..store import BINS_PER_OCTAVE, OCTAVES, Result, Store, slug
-from . import frames, tables
+from . import chart, comparison, frames, tables
 
 _WORST = 8
+_SIDES = ("input", "weight")
 
 
-def write(store: Store, results: Mapping[str, Result]) -> Path:
+def write(store: Store, results: Mapping[str, Result], tolerance: float | None = None) -> Path:
     first = next(iter(results.values()))
-    digest = digests.of_data([(label, result["id"], result.get("plan_files")) for label, result in results.items()])
-    path = store.folder / "reports" / f"{slug(first['model'], first['data'], digest)}.html"
+    parts = [
+        (label, own["id"], own.get("plan_files"), own.get("seeds"), own.get("damage")) for label, own in results.items()
+    ]
+    path = store.folder / "reports" / f"{slug(first['model'], first['data'], digests.of_data(parts, tolerance))}.html"
     if not path.exists():
-        write_text(path, render(results))
+        write_text(path, render(results, tolerance))
     return path
 
 
-def render(results: Mapping[str, Result]) -> str:
+def render(results: Mapping[str, Result], tolerance: float | None) -> str:
     import jinja2
 
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True, lstrip_blocks=True
     )
+    results = {_label(label, result): result for label, result in results.items()}
     plans = {label: result for label, result in results.items() if result.get("layers")}
     first = next(iter(results.values()))
-    scores = [result["scores"][tables.headline(first)] for result in results.values()]
-    ends = [0, *(score[key] for score in scores for key in ("delta", "delta_low", "delta_high"))]
+    layers = [layer for result in plans.values() for layer in result["layers"]]
     return environment.get_template("page.html.jinja").render(
         results=results,
         first=first,
         plans=plans,
+        answer=comparison.answer_to(results, tolerance),
+        table=comparison.shown(results),
+        chart=chart.score_against_size(results, headline(first)),
+        metric=headline(first),
         tables=tables,
-        changed_options=frames.changed_options,
-        position=lambda delta: round(5 + 190 * (delta - min(ends)) / (max(ends) - min(ends) or 1), 1),
-        formats={
-            layer[key]
-            for result in plans.values()
-            for layer in result["layers"]
-            for key in ("input_format", "weight_format")
-            if key in layer
-        },
+        formats={layer[f"{side}_format"] for layer in layers for side in _SIDES if f"{side}_histogram" in layer},
         grid=_grid,
         outline=_outline,
         shares=_shares,
-        worst=lambda layers: sorted((layer for layer in layers if "error" in layer), key=lambda layer: -layer["error"])[
-            :_WORST
-        ],
+        worst=_worst,
         decibels=lambda error: f"{-10 * math.log10(error):.1f}" if error else "∞",
         width=OCTAVES * 10,
     )
+
+
+def _label(label: str, result: Result) -> str:
+    """A table's column may bear a plain recipe's name, with options set on the command line."""
+    own = label_of(result["format"], frames.changed_options(result))
+    return label if own in (label, result["format"]) else f"{label}: {own}"
+
+
+def _worst(result: Result) -> list[dict[str, Any]]:
+    """The layers that hurt most, each with its share of all the layers' damage."""
+    layers, total = {layer["layer"]: layer for layer in result["layers"]}, sum(result["damage"].values())
+    ranked = list(result["damage"].items())[:_WORST]
+    return [layers[name] | {"damage": damage, "share": damage / (total or 1)} for name, damage in ranked]
 
 
 def _grid(name: str) -> str:

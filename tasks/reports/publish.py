@@ -35,6 +35,8 @@ def publish(output: Path, tables: list[str], destination: Path = RESULTS) -> Non
             raise ValueError(f"There is no {path}. Run `make {table}` first.")
         if "Failed: " in path.read_text(encoding="utf-8"):
             raise ValueError(f"{path} has a row that failed.")
+        if "seeds" in (frame := pd.read_csv(path)) and frame.seeds.notna().any():
+            raise ValueError(f"{path} pools several seeds, and a published cell stands for one record.")
     if on_sample := [name for name, result in _results_in(output, tables).items() if result["data"] == "sample"]:
         raise ValueError(f"{on_sample[0]} ran on the embedded sample, which gives no result to publish.")
     for name, result in _results_in(output, tables).items():

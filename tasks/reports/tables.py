@@ -13,16 +13,21 @@ from tabulate import tabulate
 
 from quantlib.files import write_text
 
-from ..metrics.bootstrap import difference
+from ..metrics.scores import gap, headline, values_of
 from ..store import Result
 from . import frames
 from .formats import format_table
 
 SAMPLE_NOTE = (
-    "Rows on the embedded sample have no labels. They show agreement with FP32 on a few inputs, not accuracy. "
-    "For real scores, set QUANTLIB_DATA or data.root to a folder of data sets (see docs/data.md)."
+    "The embedded sample is crops of a few photos, and some sentences. It has no labels, so its rows show the distance "
+    "from FP32 on those inputs, not accuracy: kl is 0 for an equal output, and lower is better. For real scores, set "
+    "QUANTLIB_DATA to a folder of data sets (see docs/data.md), or data.path to your own."
 )
-_TITLES = {"kl": "KL from FP32, in nats", "select_seconds": "Seconds to choose the formats"}
+_TITLES = {
+    "kl": "KL from FP32, in nats",
+    "select_seconds": "Seconds to choose the formats",
+    "agreement": "Agreement with FP32, in percent",
+}
 
 
 @dataclass
@@ -31,10 +36,7 @@ class Row:
     task: str | None
     results: dict[str, Result] = field(default_factory=dict)  # by column
     reason: str = ""  # why it has none
-
-
-def headline(result: Result) -> str:
-    return next(iter(result["scores"]))
+    remedy: str = ""  # the same in plain words, with what to do
 
 
 def number(value: float, metric: str, sign: str = "") -> str:
@@ -48,7 +50,7 @@ def interval(score: Mapping[str, float], metric: str) -> str:
 
 def resampled(results: Sequence[Result]) -> np.ndarray:
     """The mean headline score of some results: on the plain set, then on each resample."""
-    return np.mean([[r["scores"][headline(r)]["value"], *r["resampled"][headline(r)]] for r in results], 0)
+    return np.mean([values_of(result, headline(result)) for result in results], 0)
 
 
 def sizes(results: Mapping[str, Result]) -> str:
@@ -68,24 +70,9 @@ def _provenance(results: Mapping[str, Result]) -> str:
     return ". ".join([f"{sizes(results)}; {name}; on {devices}", " ".join(notes_of(results))]).removesuffix(". ")
 
 
-def comparison(results: Mapping[str, Result]) -> str:
-    """One model's results, a line per metric."""
-    first = next(iter(results.values()))
-    lines = [
-        [label, metric, number(score["value"], metric), interval(score, metric) if result["format"] != "fp32" else ""]
-        for label, result in results.items()
-        for metric, score in result["scores"].items()
-        if result["format"] != "fp32" or len(results) == 1 or metric not in ("agreement", "kl", "output_error")
-    ]
-    table = tabulate(lines, ["format", "metric", "value", "minus FP32 [95% interval]"], disable_numparse=True)
-    shares = [
-        f"{label} quantizes {r['mac_share']:.1%} of the multiply-accumulates."
-        for label, r in results.items()
-        if "mac_share" in r
-    ]
-    note = [SAMPLE_NOTE] if first["data"] == "sample" else []
-    title = f"{first['model']} ({first['checkpoint']}) on {sizes(results)}"
-    return "\n\n".join(filter(None, [*note, title, table, "\n".join([*shares, *notes_of(results)])]))
+def _kind_of_score(row: Row) -> object:
+    result = next(iter(row.results.values()))
+    return result["is_labelled"] or headline(result)
 
 
 def _with_means(rows: list[Row]) -> list[tuple[str, list[Row]]]:
@@ -96,9 +83,20 @@ def _with_means(rows: list[Row]) -> list[tuple[str, list[Row]]]:
     for task, own in by_task.items():
         lines += [(row.name, [row]) for row in own]
         done = [row for row in own if not row.reason]
-        if len(done) > 1 and len({next(iter(row.results.values()))["is_labelled"] for row in done}) == 1:
+        if len(done) > 1 and len({_kind_of_score(row) for row in done}) == 1:
             lines.append((f"{'GLUE' if task == 'text' else task} mean ({len(done)} of {len(own)})", done))
     return lines
+
+
+def _change(results: list[Result], own: np.ndarray, baseline: np.ndarray) -> dict[str, float]:
+    return gap(own, baseline, results)._asdict()
+
+
+def _not_run(rows: list[Row]) -> list[str]:
+    names = defaultdict(list)
+    for row in (row for row in rows if row.reason):
+        names[row.remedy].append(row.name)
+    return [f"Not run: {', '.join(own)}. {remedy}" for remedy, own in names.items()]
 
 
 def _sections(table: Mapping[str, Any], rows: list[Row]) -> tuple[dict[str, pd.DataFrame], list[dict[str, Any]]]:
@@ -109,23 +107,25 @@ def _sections(table: Mapping[str, Any], rows: list[Row]) -> tuple[dict[str, pd.D
     long: list[dict[str, Any]] = []
     for name, members in _with_means(rows) if table.get("means") else [(row.name, [row]) for row in rows]:
         if members[0].reason:
-            scores.append([name, "not run", *[""] * len(columns)])
             long.append({"row": name, "model": name, "task": members[0].task, "reason": members[0].reason})
             continue
         cells = {label: [row.results[label] for row in members] for label in columns}
         metrics = {headline(result) for result in cells[columns[0]]}
         metric = metrics.pop() if len(metrics) == 1 else "glue_score"
         values = {label: resampled(results) for label, results in cells.items()}
-        changes = {label: difference(values[label], values[baseline or label]) for label in columns}
+        changes = {label: _change(cells[label], values[label], values[baseline or label]) for label in columns}
         scores.append([name, metric, *(number(values[label][0], metric) for label in columns)])
-        deltas.append([name, *(interval(changes[label], metric) for label in columns if label != baseline)])
+        is_sample = cells[columns[0]][0]["data"] == "sample"
+        if not is_sample:
+            deltas.append([name, *(interval(changes[label], metric) for label in columns if label != baseline)])
         for label, results in cells.items():
             if len(members) == 1:
                 long += [{"row": name, "column": label, **record} for record in frames.records(results[0])]
             else:
                 shared = {"model": "mean", "task": members[0].task, "format": results[0]["format"], "metric": metric}
                 long.append({"row": name, "column": label, **shared, **changes[label]})
-        for extra in table.get("also", []) if len(members) == 1 else []:
+        extras = dict.fromkeys([*table.get("also", []), *["agreement"] * is_sample])
+        for extra in (own for own in extras if own != metric and len(members) == 1):
             found = [cells[label][0] for label in columns if label != baseline]
             shown = [result["scores"].get(extra, {}).get("value", result.get(extra)) for result in found]
             others[extra].append([name, *("" if value is None else number(value, extra) for value in shown)])
@@ -171,7 +171,7 @@ def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str)
         long = pd.DataFrame(records, columns=["row", "column", *frames.COLUMNS, "reason"])
     on_sample = any(result["data"] == "sample" for row in rows for result in row.results.values())
     warning = [SAMPLE_NOTE] if on_sample else []
-    notes = [f"{row.name}: {row.reason or _provenance(row.results)}" for row in rows]
+    notes = [f"{row.name}: {_provenance(row.results)}" for row in rows if not row.reason] + _not_run(rows)
     text, markdown, latex = [table["title"], *warning], [f"# {escaped(table['title'])}", *map(escaped, warning)], []
     for title, frame in sections.items():
         text += [title, grid(frame, "simple")]

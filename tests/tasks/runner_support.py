@@ -1,6 +1,8 @@
 """Tiny models and data on disk, and the command line run in this process."""
 
 import sys
+import tempfile
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -79,9 +81,11 @@ def write_model_file(label, module="colournet"):
     Path(f"{label}.yaml").write_text(f"{shared}label: {label}\n_target_: {module}.build\n")
 
 
+@cache
 def tokenizer():
-    vocabulary = {word: index for index, word in enumerate(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS])}
-    return transformers.BertTokenizer(vocab=vocabulary)
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "vocab.txt").write_text("\n".join(["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *WORDS]))
+        return transformers.BertTokenizerFast.from_pretrained(folder)
 
 
 def save_bert(folder, names=("negative", "positive"), kind=transformers.BertForSequenceClassification):

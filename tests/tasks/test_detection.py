@@ -20,6 +20,7 @@ def save_detector(folder, names):
     torch.manual_seed(0)
     backbone = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8, 8], depths=[1, 1], out_features=["stage2"])
     sizes = {"d_model": 16, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
+    sizes |= {"backbone": None, "use_timm_backbone": False, "use_pretrained_backbone": False}
     config = transformers.DetrConfig(backbone_config=backbone, num_queries=12, id2label=dict(enumerate(names)), **sizes)
     model = transformers.DetrForObjectDetection(config)
     torch.nn.init.normal_(model.class_labels_classifier.weight, std=2)

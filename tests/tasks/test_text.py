@@ -87,7 +87,7 @@ def test_without_the_hub_only_data_auto_falls_back_to_the_sample(here, monkeypat
     save_bert("model", kind=transformers.BertForMaskedLM)
     assert "Cannot read nyu-mll/glue" in refusal(*LOCAL, "data=hub")
     quantlib_run(*LOCAL)
-    assert set(scores().data) == {"sample"} and set(scores().metric) == {"agreement", "kl"}
+    assert set(scores().data) == {"sample"} and set(scores().metric) == {"agreement", "kl", "output_error"}
 
 
 def test_an_untrained_head_is_never_scored(here):

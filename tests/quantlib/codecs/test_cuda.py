@@ -13,6 +13,7 @@ import torch
 import quantlib as ql
 from quantlib import codecs
 from quantlib.codecs import casts
+from quantlib.codecs.devices import has_exact_triton
 
 from ..support import KINDS, assert_same, noise
 
@@ -121,6 +122,7 @@ def test_rounding_never_waits_for_the_host(name):
     assert_same(y.cpu(), codecs.simulate(x.cpu(), format, scale))
 
 
+@pytest.mark.skipif(not has_exact_triton(), reason="with this Triton, CUDA uses torch's operators")
 def test_the_kernels_compile_for_a_gpu_with_exact_arithmetic():
     """The interpreter accepts Python that the compiler does not, and hides approximate instructions."""
     script = Path(__file__).with_name("print_gpu_assembly.py")

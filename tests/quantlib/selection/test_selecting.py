@@ -160,13 +160,16 @@ def test_each_refinement_lowers_the_error_on_unseen_data(option):
     assert after < 0.9 * before
 
 
+WITH_FLOAT_HEAD = ("hif8_cast", "hif8_quantile", "mxint8", "nvfp4", "fp8", "w8a8", "w4a16")
+
+
 @pytest.mark.parametrize("make", MODELS)
 @pytest.mark.parametrize("recipe", [*RECIPES, "mxint8", "nvfp4"][1:])
 def test_every_recipe_quantizes_every_layer_and_repeats_exactly(make, recipe):
     model, x = make()
     calibration = ql.calibrate(model, [x])
     plan = ql.select(calibration, recipe)
-    in_float = {"lm_head"} if make is gpt and recipe in ("hif8_cast", "hif8_quantile", "mxint8", "nvfp4") else set()
+    in_float = {"lm_head"} if make is gpt and recipe in WITH_FLOAT_HEAD else set()
     assert {site.layer for site in plan.sites} == calibration.sites.keys() - in_float
     assert plan == ql.select(calibration, recipe) == ql.select(ql.calibrate(model, [x]), recipe)
     assert 0 < relative_error(run(ql.apply(model, plan), x), run(model, x)) < 0.4

@@ -12,6 +12,7 @@ from omegaconf import OmegaConf
 
 import quantlib as ql
 from quantlib.recipes import OPTIONS, RECIPES
+from quantlib_conf.format import FORMAT_OPTIONS
 from quantlib_tasks import settings
 from quantlib_tasks.cli import commands
 
@@ -93,6 +94,12 @@ def test_workers_and_batch_size_do_not_change_the_numbers(colours):
         (["table=table2", "format=int8"], "its own formats"),
         (["device=gpu"], "Unknown device"),
         (["export=tflite"], "Unknown export"),
+        (["formats=[int8,atuo]"], "Did you mean auto"),
+        (["formats=[int8]", "format=nia"], "Leave out format="),
+        (["formats=[int8,nia]", "export=onnx"], "needs one format"),
+        (["gate.update=true"], "needs gate.baseline"),
+        (["gate.max_drop=-1"], "a number from 0 up"),
+        (["table=table2", "gate.max_drop=1"], "not with a table"),
     ],
 )
 def test_a_mistake_gets_one_line_before_any_download(arguments, message, colours, monkeypatch):
@@ -111,7 +118,37 @@ def test_the_sample_is_never_shown_as_accuracy(colours, capsys):
     quantlib_run(*colours, "data=sample", "format=int8")
     assert set(scores().metric) == {"agreement", "kl", "output_error"} and set(scores().data) == {"sample"}
     printed = capsys.readouterr().out
-    assert printed.index("not accuracy") < printed.index("metric") and "QUANTLIB_DATA" in printed
+    assert printed.index("not accuracy") < printed.index("output_error") and "QUANTLIB_DATA" in printed
+
+
+def test_the_sample_leads_with_kl_on_many_crops(colours, capsys):
+    quantlib_run(*colours, "data=sample", "table=auto")
+    assert set(scores().n_eval) == {64} and "kl" in capsys.readouterr().out.partition("metric")[2].splitlines()[2]
+
+
+def test_several_formats_share_a_calibration_and_end_with_the_answer(colours, capsys, monkeypatch):
+    calls, calibrate = [], ql.calibrate
+    monkeypatch.setattr(ql, "calibrate", lambda *args, **more: calls.append(None) or calibrate(*args, **more))
+    quantlib_run(*colours, "formats=[int8,nia,int4]", "tolerance=50")
+    table = scores(name="comparison").set_index("format")
+    assert len(calls) == 1 and list(table.index) == ["fp32", "int8", "nia", "int4"]
+    assert table.bits["int4"] == pytest.approx(4 + 32 / 9) and table.megabytes["fp32"] == 36e-6
+    assert table.delta["int8"] == 0 > table.delta_low["int8"]
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Use int4.")
+
+
+def test_seeds_pool_their_calibrations(colours):
+    quantlib_run(*colours, "format=int4", "seeds=3", "calibration.samples=3")
+    each = scores().query("format == 'int4' and metric == 'kl'")
+    assert list(each.seed) == [0, 1, 2] and each.value.nunique() > 1
+    assert scores(name="comparison").kl.iloc[-1] == pytest.approx(each.value.mean())
+
+
+def test_help_describes_every_setting(capsys):
+    quantlib_run("--help")
+    printed = capsys.readouterr().out
+    assert all(f"format.{option} " in printed for option in FORMAT_OPTIONS)
+    assert all(f"{key}:" in printed for key in settings.read_yaml("config").keys() - {"defaults", "hydra"})
 
 
 def test_exports(colours):

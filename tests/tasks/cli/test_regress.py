@@ -43,7 +43,7 @@ def skip_one_input(monkeypatch):
 def test_the_regression_check_trips_on_each_fault(fault, here, monkeypatch, capsys):
     save_bert("model")
     Path("own.txt").write_text("\n".join(sentences(60)))
-    monkeypatch.setattr(regress, "CASES", {"hf": (["model.name=model", "data.path=own.txt"], ["e3m4"])})
+    monkeypatch.setattr(regress, "CASES", {"hf": regress.Case("model.name=model data.path=own.txt", "e3m4")})
 
     def check(*arguments):
         monkeypatch.setattr("sys.argv", ["regress", *arguments])
@@ -51,9 +51,9 @@ def test_the_regression_check_trips_on_each_fault(fault, here, monkeypatch, caps
 
     check("--update")
     check()
-    assert "0 values moved" in capsys.readouterr().out
+    assert "The gate passed" in capsys.readouterr().out
     fault(monkeypatch)
-    with pytest.raises(SystemExit, match="beyond the tolerances"):
+    with pytest.raises(SystemExit, match="3"):
         check()
 
 

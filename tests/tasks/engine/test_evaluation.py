@@ -73,7 +73,7 @@ def test_two_tables_at_once_share_a_store(table):
     assert len(scores()) == len(scores("alone"))
 
 
-@pytest.mark.parametrize("writes_that_fit", [2, 22, 26])
+@pytest.mark.parametrize("writes_that_fit", [2, 21, 23])
 def test_a_full_disk_loses_no_finished_result(writes_that_fit, table, monkeypatch):
     quantlib_run(*table, "output=roomy")
     room = iter(range(writes_that_fit))

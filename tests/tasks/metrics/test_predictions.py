@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from quantlib_tasks.metrics.bootstrap import count_blocks
+from quantlib.evaluation.intervals import count_blocks
 from quantlib_tasks.metrics.predictions import METRICS
 
 from ..runner_support import (

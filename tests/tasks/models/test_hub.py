@@ -6,7 +6,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
-import huggingface_hub
+import huggingface_hub.file_download
 import pytest
 
 from quantlib_tasks.errors import Unavailable
@@ -55,6 +55,11 @@ def hub(monkeypatch, tmp_path):
         }
         for setting in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, *setting)
+        # Older clients read their own copy.
+        template = "HUGGINGFACE_CO_URL_TEMPLATE"
+        monkeypatch.setattr(huggingface_hub.file_download, template, settings[template], raising=False)
+        assert huggingface_hub.hf_hub_url(NAME, "config.json").startswith(address)
+        assert huggingface_hub.HfApi().endpoint == address
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()

@@ -16,4 +16,11 @@ def test_the_report_stands_alone_and_shows_each_layer(colours):
     quantlib_run(*colours, "format=e3m4")
     page = next(Path("outputs/reports").glob("*.html")).read_text()
     assert 'href="#grid-e3m4"' in page and 'id="grid-e3m4"' in page and "All 1 quantized layers" in page
-    assert "http" not in page and " src=" not in page
+    assert "http" not in page and page.count(" src=") == page.count(' src="data:') == 1
+    assert page.index('class="answer"') < page.index("Accuracy against size") < page.index("Damage is measured on")
+
+
+def test_a_recipe_with_changed_options_is_not_labelled_as_the_plain_one(colours, capsys):
+    quantlib_run(*colours, "format=int8", "format.per_channel=true")
+    for text in (capsys.readouterr().out, next(Path("outputs/reports").glob("*.html")).read_text()):
+        assert "int8 (per_channel=true)" in text

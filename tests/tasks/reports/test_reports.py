@@ -40,10 +40,11 @@ def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     assert all(Image.open(f"results/figure{number}.png").width > 900 for number in (3, 4, 5))
     found = {claim.claim: claim for claim in claims.claims(Path("results"))}
     # Every recipe names these colours without a mistake.
-    assert found["mixed_fp8 minus int8, mobilenetv2"][1:] == ("+3.99", "+0.00 [+0.00, +0.00]", "contradicted")
+    _, published, ours, verdict = found["mixed_fp8 minus int8, mobilenetv2"]
+    assert (published, ours[:7], verdict) == ("+3.99", "+0.00 [", "too close to call")
     assert found["all_mixed minus int8, detection"].verdict.startswith("not tested")
     page = claims.write(Path("results")).read_text()
-    assert re.search(r"mobilenetv2 *\| Mixed FP8\(r\), log step *\| \+0.00 \[\+0.00, \+0.00\]", page)
+    assert re.search(r"mobilenetv2 *\| Mixed FP8\(r\), log step *\| \+0.00 \[-", page)
     quantlib_run(*colours, "table=table2", "data=sample")
     with pytest.raises(ValueError, match="embedded sample"):
         publish.publish(Path("outputs"), ["table2"])

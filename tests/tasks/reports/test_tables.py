@@ -51,8 +51,9 @@ def glue_table(here):
     return ["table=table3", "table.glue_tasks=[sst2,rte,cola]", "model.checkpoint=bert", "data.root=data"]
 
 
-def test_a_row_that_cannot_be_had_keeps_its_place_and_its_reason(glue_table):
+def test_a_row_that_cannot_be_had_keeps_its_place_and_its_reason(glue_table, capsys):
     quantlib_run(*glue_table)
+    assert "".join(capsys.readouterr()).count("No data at") == 1
     frame = scores(name="table3")
     assert list(frame.row.unique()) == ["sst2", "rte", "cola", "GLUE mean (2 of 3)"]
     assert "No data at data/glue/RTE" in frame[frame.row == "rte"].reason.item()
