@@ -64,6 +64,7 @@ SECTIONS: dict[str, Callable[[], Any]] = {
     "memory": memory.run,
     "row": models.row,
     "sampling": quality.sampling,
+    "sensitivity": quality.sensitivity,
     "modelopt": quality.modelopt,
 }
 
