@@ -59,14 +59,14 @@ def answer(contenders: Sequence[Contender], metric: str, tolerance: float, sampl
     sentences = []
     if choice:
         size = f"At {choice.megabytes:.3g} MB it is the smallest that stays within {limit}"
-        sentences.append(f"Use {choice.label}. {size}: it loses {choice.loss}.")
+        sentences.append(f"Use {choice.label}. {size}: its loss is {choice.loss}.")
     if hopeful:
         question = f"whether {hopeful.label} ({hopeful.megabytes:.3g} MB) stays within {limit}"
         enough = _enough(hopeful.loss, tolerance, samples)
-        sentences.append(f"{samples:,} samples cannot tell {question}: it loses {hopeful.loss}. {enough}")
+        sentences.append(f"{samples:,} samples cannot tell {question}: its loss is {hopeful.loss}. {enough}")
     if not sentences:
         best = min(contenders, key=lambda own: (math.isnan(own.loss.value), own.loss.value))
-        sentences.append(f"No format stays within {limit}. The closest, {best.label}, loses {best.loss}.")
+        sentences.append(f"No format stays within {limit}. The closest, {best.label}, has a loss of {best.loss}.")
     if coarse := [own.label for own in contenders if own.is_per_tensor and _does_badly(own.loss, tolerance)]:
         sentences.append(
             f"One scale per tensor may be too coarse for {', '.join(coarse)}: try per_channel, with per_token for a "

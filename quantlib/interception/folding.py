@@ -5,6 +5,7 @@ import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -133,22 +134,29 @@ def folded_parameters(convolution: Any, norm: nn.Module) -> tuple[Tensor, Tensor
 
 def fold(model: nn.Module, folds: Mapping[str, str]) -> None:
     """In place. Each norm stays, without its tensors, so that the model can still read its other attributes."""
-    for names in folds.items():
-        convolution, norm = map(model.get_submodule, names)
+    pairs = [_Pair(*names) for names in folds.items()]
+    for pair in pairs:
+        convolution, norm = model.get_submodule(pair.convolution), model.get_submodule(pair.norm)
         weight, bias = folded_parameters(convolution, norm)
         set_parameter(convolution, "weight", weight)
         set_parameter(convolution, "bias", bias)
         for tensors in (norm._parameters, norm._buffers):
             tensors.update(dict.fromkeys(tensors))  # type: ignore[arg-type]
         norm.__dict__["track_running_stats"] = False
-        wrap(convolution, _FoldedHalf(names, is_norm=False))
-        wrap(norm, _FoldedHalf(names, is_norm=True))
+        wrap(convolution, _FoldedHalf(pair, is_norm=False))
+        wrap(norm, _FoldedHalf(pair, is_norm=True))
     if folds:
-        wrap(model, _check_pairs)
+        wrap(model, partial(_check_pairs, pairs))
+
+
+@dataclass(frozen=True, eq=False)  # another model's pair may have the same names
+class _Pair:
+    convolution: str
+    norm: str
 
 
 class _Unpaired(threading.local):
-    calls: Counter[tuple[str, str]] | None = None  # of each convolution, less its norm's, in the model's current call
+    calls: Counter[_Pair] | None = None  # of each convolution, less its norm's, in the model's current call
 
 
 _unpaired = _Unpaired()
@@ -156,29 +164,31 @@ _unpaired = _Unpaired()
 
 @dataclass(frozen=True)
 class _FoldedHalf:
-    names: tuple[str, str]
+    pair: _Pair
     is_norm: bool
 
     def __call__(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and _unpaired.calls is not None:
-            _unpaired.calls[self.names] += -1 if self.is_norm else 1
+            _unpaired.calls[self.pair] += -1 if self.is_norm else 1
         return _remainder(module, *args, **kwargs) if self.is_norm else forward(*args, **kwargs)
 
 
-def _check_pairs(model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _check_pairs(
+    pairs: list[_Pair], model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
     """Refuse the result of a path, unseen in calibration, on which a folded pair does not run together."""
     if torch.compiler.is_dynamo_compiling():
         return forward(*args, **kwargs)
-    outer, calls = _unpaired.calls, Counter[tuple[str, str]]()
+    outer, calls = _unpaired.calls, Counter[_Pair]()
     _unpaired.calls = calls
     try:
         output = forward(*args, **kwargs)
     finally:
         _unpaired.calls = outer
-    for (convolution, norm), excess in calls.items():
-        if excess:
+    for pair in pairs:
+        if calls[pair]:
             raise ValueError(
-                f"{norm!r} is folded into {convolution!r}, but this call ran one without the other, "
+                f"{pair.norm!r} is folded into {pair.convolution!r}, but this call ran one without the other, "
                 "as no calibration batch did. Calibrate on such a call too, or with fold=False."
             )
     return output

@@ -76,7 +76,7 @@ def _trainer(task: glue.GlueTask, samples: list[Sample], cfg: DictConfig, work: 
         def _get_train_sampler(self, *args: Any) -> Any:
             sampler = LengthGroupedSampler(self.args.train_batch_size, rows, generator=torch.Generator())
             # Its random state is not saved, so a resumed run would otherwise shuffle differently.
-            sampler.set_epoch = lambda epoch: sampler.generator.manual_seed(cfg.seed + epoch)
+            sampler.set_epoch = lambda _: sampler.generator.manual_seed(cfg.seed + int(self.state.epoch or 0))
             return sampler
 
     return Trainer(model, arguments, train_dataset=rows, processing_class=tokenizer)

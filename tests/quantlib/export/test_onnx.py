@@ -27,6 +27,8 @@ def run_onnx(path, inputs, level=LEVELS[1]):
     [(cnn, "nia", {}), (cnn, "auto", AUTO), (encoder, "e4m3", {"scope": "attention"}), (gpt, "auto", AUTO)],
 )
 def test_onnx_runtime_agrees_with_the_simulation(make, recipe, options, tmp_path):
+    if make is gpt:
+        pytest.importorskip("transformers", "5", "before version 5, the float GPT-2 does not export either")
     model, x = make()
     quantized = ql.quantize(model, [x], recipe, **options)
     ql.export_onnx(quantized, x, path := tmp_path / "model.onnx")

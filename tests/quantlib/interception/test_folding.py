@@ -127,3 +127,10 @@ def test_running_out_of_memory_never_drops_a_fold(monkeypatch):
     monkeypatch.setattr(torch, "addcmul", exhausted)
     with pytest.raises(torch.OutOfMemoryError):
         ql.calibrate(nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)), [torch.randn(2, 3, 4, 4)])
+
+
+def test_a_hook_may_call_another_models_folded_layer():
+    model, x = nn.Sequential(nn.Conv2d(3, 4, 1), nn.BatchNorm2d(4)).eval(), torch.randn(2, 3, 4, 4)
+    first, second = (ql.quantize(model, [x], recipe) for recipe in ("int8", "nia"))
+    first[0].register_forward_hook(lambda _, inputs, __: second[0](*inputs))
+    assert first(x).equal(second(x))

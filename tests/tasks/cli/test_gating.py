@@ -3,9 +3,10 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
 
-from ..runner_support import LOCAL, WORDS, quantlib_run, refusal, save_gpt, write_photos
+from ..runner_support import LOCAL, WORDS, quantlib_run, refusal, save_gpt, tokenizer, write_photos
 
 BASELINE = "gate.baseline=accuracy.json"
 
@@ -76,10 +77,13 @@ def test_an_update_replaces_nothing_but_a_baseline(many):
 
 
 def test_a_higher_perplexity_is_a_drop(here):
-    model = save_gpt("model")
-    own = model.generate(
-        do_sample=True, num_return_sequences=150, min_length=60, max_length=60, suppress_tokens=range(5)
-    )
-    Path("own.txt").write_text(" ".join(WORDS[token - 5] for token in own[:, 1:].flatten()))
-    command = [*LOCAL, "data.path=own.txt", "lm.window=16", "gate.max_drop=0.3", "eval.resamples=300"]
+    model, text = save_gpt("model"), " ".join(WORDS * 40)
+    tokens, optimizer = torch.tensor([tokenizer()(text).input_ids[:16]]), torch.optim.Adam(model.parameters(), 0.01)
+    for _ in range(30):
+        optimizer.zero_grad()
+        model(tokens, labels=tokens).loss.backward()
+        optimizer.step()
+    model.save_pretrained("model")
+    Path("own.txt").write_text(text)
+    command = [*LOCAL, "data.path=own.txt", "lm.window=13", "gate.max_drop=0.05", "eval.resamples=300"]
     assert [status(*command, f"format={format}") for format in ("int8", "int2")] == [0, 3]
