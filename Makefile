@@ -1,5 +1,6 @@
 # Each target sets up .venv first. ARGS goes to the runner: make table2 ARGS="eval.limit=200"
-PYTHON ?= python3
+# ONNX Runtime and Ray, which the tests need, have no builds for a newer Python than .python-version's.
+PYTHON ?= $(shell command -v python$(shell cat .python-version) || echo python3)
 BIN := .venv/bin
 RUN := $(BIN)/python tasks/run.py
 TABLES := $(basename $(notdir $(wildcard conf/table/*.yaml)))

@@ -14,7 +14,7 @@ import torch
 from quantlib.files import write_text
 from quantlib_tasks.cli.process import tune_allocator
 
-from . import casts, memory, models, quality
+from . import casts, memory, models, quality, regression
 
 ROOT = Path(__file__).parents[1]
 
@@ -65,6 +65,7 @@ SECTIONS: dict[str, Callable[[], Any]] = {
     "row": models.row,
     "sampling": quality.sampling,
     "sensitivity": quality.sensitivity,
+    "regression": regression.run,
     "modelopt": quality.modelopt,
 }
 

@@ -1,7 +1,7 @@
 """What detection and segmentation share: whole images in, and classes that must line up with the data's."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import batched, groupby
 
 from .data.images import size_of
 from .data.splits import Sample
@@ -18,8 +18,7 @@ class DenseTask(Task):
             return super().groups(samples)
         sizes = [size_of(sample.input) for sample in samples]
         order = sorted(range(len(samples)), key=sizes.__getitem__)
-        runs = [list(run) for _, run in groupby(order, sizes.__getitem__)]
-        return [run[start : start + self.batch_size] for run in runs for start in range(0, len(run), self.batch_size)]
+        return [list(group) for _, run in groupby(order, sizes.__getitem__) for group in batched(run, self.batch_size)]
 
     def match_classes(self, names: Sequence[str], conventional: Sequence[int] | None) -> list[int]:
         """The data's class for each of the model's, or UNMATCHED.

@@ -54,7 +54,7 @@ def read_yaml(name: str) -> dict[str, Any]:
 def compose(overrides: list[str]) -> DictConfig:
     """The configuration that a command line with these overrides would give."""
     register()
-    with hydra.initialize_config_module("quantlib_conf", version_base="1.3"):
+    with hydra.initialize_config_module("quantlib_conf"):
         return hydra.compose("config", overrides)
 
 

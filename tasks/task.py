@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -71,8 +72,7 @@ class Task(ABC):
 
     def groups(self, samples: list[Sample]) -> list[list[int]]:
         """The positions in `samples` that make up each batch."""
-        positions = list(range(len(samples)))
-        return [positions[start : start + self.batch_size] for start in range(0, len(samples), self.batch_size)]
+        return [list(group) for group in batched(range(len(samples)), self.batch_size)]
 
     def batches(self, samples: list[Sample], groups: list[list[int]]) -> Iterator[Any]:
         """A batch on the device for each group of positions in `samples`."""
@@ -92,17 +92,12 @@ class Task(ABC):
             return 0
         if self.cfg.workers is not None:
             return self.cfg.workers
-        spare = _cores() // 4 if self.device.type == "cpu" else _cores() - 1
+        cores = os.process_cpu_count() or 1
+        spare = cores // 4 if self.device.type == "cpu" else cores - 1
         return min(spare, _MAX_WORKERS, batches // 4)
 
     def _place(self, x: Tensor) -> Tensor:
         return x.to(self.device, self.dtype if x.is_floating_point() else x.dtype)
-
-
-def _cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
 
 
 def _or_error(prepare: Callable[[list[Sample]], Any], samples: list[Sample]) -> Any:

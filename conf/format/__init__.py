@@ -11,4 +11,6 @@ FORMAT_OPTIONS = tuple(option for option in OPTIONS if option not in ("name", "s
 def register() -> None:
     """An option that is left at null keeps the recipe's own value."""
     for name in RECIPE_NAMES:
-        ConfigStore.instance().store(name, {"name": name, **dict.fromkeys(FORMAT_OPTIONS)}, group="format")
+        ConfigStore.instance().store(
+            name, {"name": name, **dict.fromkeys(FORMAT_OPTIONS)}, group="format", replace=True
+        )

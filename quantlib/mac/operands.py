@@ -106,7 +106,7 @@ def words_of(codes: Tensor, format: str | Format, multiplier: Multiplier) -> np.
         raise ValueError(f"{format.name} codes have {format.bits} bits, which {codes.dtype} cannot hold.")
     if 8 * indices.itemsize == format.bits:
         indices = indices.view(f"u{indices.itemsize}")
-    invalid = (indices < 0) | (indices > min(len(table) - 1, np.iinfo(indices.dtype).max))
+    invalid = (indices < 0) | (indices >= len(table))
     if not invalid.any():
         words = table[indices]
         invalid = words == _UNUSED

@@ -1,11 +1,10 @@
 """A weight in the form that a kernel wants, kept until the parameter changes."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-T = TypeVar("T")
 _PROBES = 32
 
 
@@ -15,7 +14,7 @@ def _probe(weight: Tensor) -> list[float]:
     return weight.detach().as_strided(((weight.numel() - 1) // step + 1,), (step,)).tolist()
 
 
-class Prepared(Generic[T]):
+class Prepared[T]:
     def __init__(self) -> None:
         self._entry: tuple[object, T] | None = None
 

@@ -42,7 +42,7 @@ def launch(function: Callable[[DictConfig], None]) -> None:
     with brief():
         register()
         sys.argv[1:] = checked_arguments(sys.argv[1:])
-        under_hydra = hydra.main("pkg://quantlib_conf", "config", version_base="1.3")
+        under_hydra = hydra.main("pkg://quantlib_conf", "config")
         if not is_sweep(sys.argv):
             # Hydra adds a line to a job's error, which only helps when there are several jobs.
             under_hydra(brief()(function))()

@@ -89,12 +89,15 @@ def _moved_layers(then: LayerErrors, now: LayerErrors) -> Iterator[str]:
                 yield f"{recipe} {layer} ({before:.3g} to {after:.3g})"
 
 
+def gate_checks(experiment: Experiment, results: dict[str, Result], baseline: baselines.Baseline) -> list[gate.Check]:
+    return [*gate.against_baseline(results, baseline, _MAX_REGRESSION, experiment.cfg.gate.max_error_growth)]
+
+
 def judge(
     experiment: Experiment, results: dict[str, Result], layers: LayerErrors, baseline: baselines.Baseline
 ) -> tuple[bool, str]:
     """Whether nothing moved, and what to print."""
-    checks = [*gate.against_baseline(results, baseline, _MAX_REGRESSION, experiment.cfg.gate.max_error_growth)]
-    faults = []
+    checks, faults = gate_checks(experiment, results, baseline), []
     if moved := [*_moved_layers(baseline["layer_errors"], layers)]:
         faults.append(f"FAILED: the errors of these layers moved: {listed(moved, 10)}.")
     metric = judged(results["fp32"])
@@ -105,14 +108,21 @@ def judge(
     return has_passed, "\n".join([gate.as_text(checks), *(faults or ["Each layer's error is within its tolerance."])])
 
 
-def _check(model: str, update: bool, *overrides: str) -> bool:
+def experiment_for(model: str, *overrides: str) -> Experiment:
     case = CASES[model]
     # Never the hub's data sets, whose outage would put the sample in their place.
     source = [] if os.environ.get("QUANTLIB_DATA") or "data.path" in case.settings else ["data=sample"]
     settings = [f"model={model}", "calibration.rows=128", *case.settings.split(), *source, *overrides]
-    experiment = Experiment.of(compose(settings))
-    data = experiment.splits.name
-    path = BASELINES / f"{model}-{data.replace('/', '-')}.json"
+    return Experiment.of(compose(settings))
+
+
+def baseline_path(model: str, experiment: Experiment) -> Path:
+    return BASELINES / f"{model}-{experiment.splits.name.replace('/', '-')}.json"
+
+
+def _check(model: str, update: bool, *overrides: str) -> bool:
+    case, experiment = CASES[model], experiment_for(model, *overrides)
+    data, path = experiment.splits.name, baseline_path(model, experiment)
     if update:
         results, layers = measure(experiment, case)
         baselines.write(path, results, experiment.samples_digest, layer_errors=layers)

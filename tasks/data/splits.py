@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from omegaconf import DictConfig
 
 from .. import digests
-
-T = TypeVar("T")
 
 
 class Chat(str):
@@ -57,17 +55,17 @@ def digest_of(samples: list[Sample]) -> str:
     return digests.of_data(digests.of_files(files), others)
 
 
-def draw(items: Sequence[T], count: int | None, seed: int) -> list[T]:
+def draw[T](items: Sequence[T], count: int | None, seed: int) -> list[T]:
     """A seeded random subset, or all there is. A smaller count gives a prefix of a larger one."""
     order = list(range(len(items)))
     random.Random(seed).shuffle(order)
     return [items[index] for index in order[:count]]
 
 
-def draw_calibration(items: Sequence[T], cfg: DictConfig) -> list[T]:
+def draw_calibration[T](items: Sequence[T], cfg: DictConfig) -> list[T]:
     return draw(items, cfg.calibration.samples, cfg.seed)
 
 
-def draw_evaluation(items: Sequence[T], cfg: DictConfig) -> list[T]:
+def draw_evaluation[T](items: Sequence[T], cfg: DictConfig) -> list[T]:
     """Random, because files are often sorted by class; and the same for every seed, so that runs compare."""
     return list(items) if cfg.eval.limit is None else draw(items, cfg.eval.limit, 0)

@@ -6,14 +6,14 @@ from typing import Any
 
 import jinja2
 import transformers
-from torch import nn
+from torch import Tensor, nn
 
 from quantlib.recipes import several
 
 from ..data.splits import Chat, Sample, Splits
 from ..errors import first_line
 from .checkpoints import Checkpoint
-from .weights import read_weights
+from .weights import is_old_format, read_weights
 
 _NO_LIMIT = 10**9  # a tokenizer that states none has a larger one
 
@@ -23,9 +23,8 @@ def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(files(checkpoint), trust_remote_code=False)
-    is_state_dict = checkpoint.base is not None
-    source = None if is_state_dict else checkpoint.path
-    weights = read_weights(checkpoint.path) if is_state_dict else None
+    weights = _state_dict(checkpoint)
+    source = checkpoint.path if weights is None else None
     model, report = _class_for(kind, config, checkpoint).from_pretrained(
         source, config=config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
@@ -35,6 +34,15 @@ def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
     elif unset:
         raise ValueError(f"{checkpoint.name} has no fitting weights for {unset[0]}; it was not trained for this task.")
     return model
+
+
+def _state_dict(checkpoint: Checkpoint) -> dict[str, Tensor] | None:
+    """The weights, where transformers cannot load them itself."""
+    if checkpoint.base is not None:
+        return read_weights(checkpoint.path)
+    pickled = checkpoint.path / "pytorch_model.bin"
+    is_the_only_file = pickled.is_file() and not any(checkpoint.path.glob("*.safetensors"))
+    return read_weights(pickled) if is_the_only_file and is_old_format(pickled) else None
 
 
 def _class_for(kind: Any, config: Any, checkpoint: Checkpoint) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .old_checkpoints import Discarded
 from .weights import read_weights
 
 # What the training logs stored beside the weights are made of. `getattr` is how pickle names a method.
@@ -41,16 +42,6 @@ _MEGVII_RENAMES = (
 )
 
 
-class _Discarded:
-    """Takes the place of an object in the file, so that neither its class nor its contents are used."""
-
-    def __init__(self, *args: Any) -> None:
-        pass
-
-    def __setstate__(self, state: Any) -> None:
-        pass
-
-
 def _from_megvii(key: str) -> str:
     for pattern, replacement in _MEGVII_RENAMES:
         key = re.sub(pattern, replacement, key)
@@ -59,7 +50,7 @@ def _from_megvii(key: str) -> str:
 
 def read(path: Path) -> dict[str, Tensor]:
     """The weights that inference uses, under mmdet's or mmsegmentation's names."""
-    substitutes: list[Any] = [(_Discarded, name) for name in _LOG_OBJECTS] + [(dict, name) for name in _CONFIG_DICTS]
+    substitutes: list[Any] = [(Discarded, name) for name in _LOG_OBJECTS] + [(dict, name) for name in _CONFIG_DICTS]
     with torch.serialization.safe_globals(substitutes):
         weights = read_weights(path)
     if any(key.startswith("backbone.backbone.dark") for key in weights):

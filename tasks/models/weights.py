@@ -3,6 +3,7 @@
 import pickle
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import SafetensorError
@@ -10,14 +11,27 @@ from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from ..errors import first_line
+from . import old_checkpoints
+
+
+def is_old_format(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(1) == pickle.PROTO
+
+
+def _read(path: Path) -> Any:
+    if path.suffix.lower() == ".safetensors":
+        return load_file(path)
+    if is_old_format(path):
+        return old_checkpoints.read(path)
+    return torch.load(path, map_location="cpu", weights_only=True)
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """A state dict, out of the wrappers that training scripts put around one."""
     try:
-        is_safetensors = path.suffix.lower() == ".safetensors"
-        stored = load_file(path) if is_safetensors else torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
+        stored = _read(path)
+    except (pickle.UnpicklingError, ValueError, TypeError, AttributeError, LookupError) as error:
         raise ValueError(f"{path} is not a file of plain weights. Save model.state_dict(), or safetensors.") from error
     except (SafetensorError, RuntimeError, EOFError, OSError) as error:
         raise ValueError(f"Cannot read {path}: {first_line(error)}") from error

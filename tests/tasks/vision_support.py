@@ -19,7 +19,7 @@ CPU = torch.device("cpu")
 
 
 def configure(*overrides):
-    with initialize_config_module("quantlib_conf", version_base=None):
+    with initialize_config_module("quantlib_conf"):
         return compose("config", ["~format", "workers=0", *overrides])
 
 

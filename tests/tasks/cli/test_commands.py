@@ -20,7 +20,7 @@ from ..runner_support import quantlib_run, refusal, scores, value
 
 
 def test_every_choice_composes():
-    with initialize_config_module("quantlib_conf", version_base="1.3"):
+    with initialize_config_module("quantlib_conf"):
         for model in settings.options_of("model"):
             own = {"custom": ["model._target_=a.b"], "timm": ["model.name=a"], "hf": ["model.name=a"]}.get(model, [])
             settings.check(compose("config", [f"model={model}", *own]))
@@ -182,7 +182,7 @@ def test_a_missing_extra_is_one_line_with_its_command(arguments, extra, here, mo
 
 @pytest.mark.parametrize(("preset", "key"), [("ray_gpu", "ray.remote.num_gpus"), ("slurm_gpu", "gpus_per_node")])
 def test_the_cluster_presets_take_one_gpu_a_job(preset, key):
-    with initialize_config_module("quantlib_conf", version_base="1.3"):
+    with initialize_config_module("quantlib_conf"):
         launcher = compose("config", [f"hydra/launcher={preset}"], return_hydra_config=True).hydra.launcher
     assert OmegaConf.select(launcher, key) == 1 and "hydra_plugins" in launcher._target_
 

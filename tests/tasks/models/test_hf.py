@@ -32,3 +32,13 @@ def test_a_state_dict_replaces_a_transformers_models_weights(here):
     Path("own.csv").write_text(as_csv([(text, "positive") for text in sentences(12)]))
     quantlib_run(*LOCAL, "data.path=own.csv", "model.checkpoint=tuned.pt")
     assert value("fp32", "accuracy") == 100
+
+
+def test_a_folder_with_weights_in_torchs_old_format(here):
+    model = save_bert("model")
+    Path("own.txt").write_text("\n".join(sentences(12)))
+    quantlib_run(*LOCAL, "data.path=own.txt", "output=new")
+    Path("model/model.safetensors").unlink()
+    torch.save(model.state_dict(), "model/pytorch_model.bin", _use_new_zipfile_serialization=False)
+    quantlib_run(*LOCAL, "data.path=own.txt")
+    assert value("int8", "kl") == value("int8", "kl", "new")
