@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -24,7 +25,7 @@ def _noisier(output: Any, reference: Any, chance: random.Random) -> Any:
     """With three times the error's energy added, from other samples, tokens or pixels: that doubles the error."""
     if not isinstance(output, Tensor):  # a detector's predictions
         pairs = zip(output, reference, strict=True)
-        return [a._replace(query_logits=_noisier(a.query_logits, b.query_logits, chance)) for a, b in pairs]
+        return [replace(a, query_logits=_noisier(a.query_logits, b.query_logits, chance)) for a, b in pairs]
     axis = -1 if output.ndim == 4 else -2
     borrowed = (output - reference).roll(chance.randrange(1, output.shape[axis]), axis)
     return output + chance.choice([-1, 1]) * 3**0.5 * borrowed

@@ -10,8 +10,8 @@ from omegaconf import DictConfig
 from PIL.Image import Image
 from torch import nn
 
-from quantlib.evaluation.intervals import Scores, mean
-from quantlib.evaluation.outputs import kl_divergence
+from quantlib.evaluation.intervals import Scores
+from quantlib.evaluation.outputs import distances, fidelity, parts_of
 
 from .data.boxes import Detections
 from .data.coco import CATEGORY_IDS
@@ -23,7 +23,7 @@ from .models import detectors
 from .models.checkpoints import Checkpoint
 from .models.detectors import Prediction
 from .models.labels import output_names
-from .task import Outcome, column
+from .task import Outcome
 
 # FP32's detections from this score up are the truth that `agreement` is measured against.
 CONFIDENT = 0.3
@@ -71,12 +71,13 @@ class Detection(DenseTask):
         return [self._outcome(*triple) for triple in zip(samples, output, reference, strict=True)]
 
     def _outcome(self, sample: Sample, prediction: Prediction, reference: Prediction) -> Outcome:
-        found, with_labels, kl = prediction.detections, None, None
+        found, with_labels, queries = prediction.detections, None, None
         if sample.label is not None:
             with_labels = match(Detections(found.boxes, found.scores, self.category_ids[found.classes]), sample.label)
         if prediction.query_logits is not None and reference.query_logits is not None:
-            kl = kl_divergence(prediction.query_logits, reference.query_logits).mean().item()
-        return {"with_labels": with_labels, "with_reference": _match_reference(found, reference.detections), "kl": kl}
+            [queries] = distances(parts_of(prediction.query_logits, 1), parts_of(reference.query_logits, 1), 1)
+        with_reference = _match_reference(found, reference.detections)
+        return {"with_labels": with_labels, "with_reference": with_reference, "queries": queries}
 
     def score(self, outcomes: list[Outcome], counts: np.ndarray) -> Scores:
         scores = {}
@@ -84,6 +85,7 @@ class Detection(DenseTask):
             by_threshold = 100 * mean_average_precision(labelled, counts)
             scores = {"map": by_threshold.mean(1), "map50": by_threshold[:, 0]}
         scores["agreement"] = 100 * _agreement([outcome["with_reference"] for outcome in outcomes], counts)
-        if outcomes[0]["kl"] is not None:
-            scores["kl"] = mean(column(outcomes, "kl"), counts)
+        if outcomes[0]["queries"] is not None:
+            of_queries = fidelity([outcome["queries"] for outcome in outcomes], counts)
+            scores |= {metric: of_queries[metric] for metric in ("kl", "output_error")}
         return scores

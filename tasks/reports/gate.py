@@ -16,6 +16,7 @@ from ..store import Result
 from . import baselines, tables
 
 Results = Mapping[str, Result]
+_FLOAT_NOISE = 1e-4  # another order of summation moves a perplexity by less, but on every sample alike
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +64,7 @@ def _paired(result: Result, stored: Result, metric: str) -> tuple[np.ndarray, np
 
 def _score_check(label: str, against: str, result: Result, change: Difference, limit: float, *remarks: str) -> Check:
     loss = loss_of(change, metric := judged(result))
-    has_failed = loss.value > limit and loss.least > 0
+    has_failed = loss.value > limit and loss.least > _FLOAT_NOISE * abs(change.value)
     has_spread = bool(flip_of(metric, result["task"]) or loss.standard_error)
     if has_spread and not has_failed:
         remarks += tuple(_blind_spot(f"{label} against {against}", loss, limit, result["n_eval"]))

@@ -102,7 +102,7 @@ def test_boxes_are_in_the_pixels_of_the_original_image(detr, photos):
     task.model.bbox_predictor.layers[-1].weight.zero_()  # a centre and a size of one half
     task.model.bbox_predictor.layers[-1].bias.zero_()
     task.model.class_labels_classifier.bias[90] = 1000
-    assert evaluate(task) == {"map": 100, "map50": 100, "agreement": 100, "kl": 0}
+    assert evaluate(task) == {"map": 100, "map50": 100, "agreement": 100, "kl": 0, "output_error": 0}
     assert task.protocol["input_size"] == {"shortest_edge": 32, "longest_edge": 64}
 
 
@@ -111,7 +111,7 @@ def test_scores_without_labels_do_not_depend_on_the_batch_size(detr, photos):
     changed = copy.deepcopy(single.model)
     changed.class_labels_classifier.weight.neg_()
     scores = evaluate(single, changed)
-    assert list(scores) == ["agreement", "kl"]
+    assert list(scores) == ["agreement", "kl", "output_error"]
     assert scores["agreement"] < 100 and scores["kl"] > 0
     assert evaluate(batched, changed) == pytest.approx(scores, rel=1e-4)
 
@@ -124,7 +124,7 @@ def test_a_model_that_overflows_detects_nothing(detr, photos):
 
 
 def test_half_precision_runs(detr, photos):
-    assert evaluate(make_task(detr, photos, "dtype=bfloat16")) == {"agreement": 100, "kl": 0}
+    assert evaluate(make_task(detr, photos, "dtype=bfloat16")) == {"agreement": 100, "kl": 0, "output_error": 0}
 
 
 def test_preparation_pickles_without_the_model_and_names_a_corrupt_image(detr, photos):

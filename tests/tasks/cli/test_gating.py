@@ -2,9 +2,12 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+
+from quantlib_tasks.reports import gate
 
 from ..runner_support import LOCAL, WORDS, quantlib_run, refusal, save_gpt, tokenizer, write_photos
 
@@ -87,3 +90,14 @@ def test_a_higher_perplexity_is_a_drop(here):
     Path("own.txt").write_text(text)
     command = [*LOCAL, "data.path=own.txt", "lm.window=13", "gate.max_drop=0.05", "eval.resamples=300"]
     assert [status(*command, f"format={format}") for format in ("int8", "int2")] == [0, 3]
+
+
+def test_float_noise_is_no_drop():
+    def result(shift):
+        values = (20 + shift) * np.random.default_rng(0).normal(1, 0.05, 1001)
+        scores = {"scores": {"perplexity": {"value": values[0]}}, "resampled": {"perplexity": values[1:]}}
+        return {"format": "fp32", "task": "perplexity", "n_eval": 50, "is_labelled": True, "formats": {}, **scores}
+
+    baseline = {"results": {"fp32": result(0)}}
+    checks = (next(gate.against_baseline({"fp32": result(shift)}, baseline, 0, None)) for shift in (5e-4, 0.5))
+    assert [check.has_failed for check in checks] == [False, True]
