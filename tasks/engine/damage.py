@@ -11,7 +11,7 @@ from ..errors import first_line
 from ..store import Result, Store
 from .experiment import Experiment
 
-_USUAL_SAMPLES = {"detection": 1, "segmentation": 1, "perplexity": 1}
+_USUAL_SAMPLES = {"text": 32, "detection": 1, "segmentation": 1, "perplexity": 1}
 _OTHER_SAMPLES = 16
 
 

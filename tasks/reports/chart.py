@@ -19,7 +19,7 @@ def score_against_size(results: Mapping[str, Result], metric: str) -> str:
         plain = label.replace("$", r"\$")
         axes.errorbar(size, score["value"], bar, fmt="osD^v<>p"[number % 8], capsize=3, label=plain)
     axes.axhline(score["value"] - score["delta"], color="grey", linewidth=0.8, linestyle="--", zorder=0)
-    axes.set(xlabel="megabytes", ylabel=metric, xlim=(0, None))
+    axes.set(xlabel="megabytes (points are nudged apart)", ylabel=metric, xlim=(0, None))
     figure.legend(loc="outside right upper", frameon=False)
     figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
