@@ -8,5 +8,5 @@ columns:
   All Mixed: all_mixed
   Cast: hif8_cast
   Quantile: hif8_quantile
-  OFMR: hif8_ofmr
+  OFMR: {name: hif8_ofmr, quantize_head: false}  # as the other two have it
 also: [kl]

@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 import transformers
 from torch import nn
@@ -10,6 +11,9 @@ import quantlib as ql
 
 # One format for each branch of the rule.
 KINDS = ["e4m3fn", "int8", "hif8", "e3m0fn", "e3m4_nosub"]
+needs_compile = pytest.mark.skipif(
+    not torch._dynamo.is_dynamo_supported(), reason="this torch has no torch.compile for this Python"
+)
 FP8 = ("e5m2", "e4m3", "e3m4", "e2m5")
 
 

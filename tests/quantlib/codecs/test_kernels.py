@@ -17,7 +17,7 @@ import quantlib as ql
 from quantlib import codecs
 from quantlib.codecs import constants, cpu
 
-from ..support import assert_same, noise
+from ..support import assert_same, needs_compile, noise
 
 FLOAT_TYPES = [torch.float32, torch.float16, torch.bfloat16]
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=120)
@@ -165,7 +165,9 @@ needs_batched_views = pytest.mark.skipif(
     ("name", "transform"),
     [
         ("e2m4", lambda model, x: torch.export.export(model, (x,)).module()),
-        ("nvfp4", lambda model, x: torch.compile(model, backend="eager", fullgraph=True)),
+        pytest.param(
+            "nvfp4", lambda model, x: torch.compile(model, backend="eager", fullgraph=True), marks=needs_compile
+        ),
         pytest.param("hif8", lambda model, x: torch.vmap(model), marks=needs_batched_views),
     ],
     ids=["export", "compile", "vmap"],

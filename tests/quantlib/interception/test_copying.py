@@ -9,7 +9,7 @@ from torch import nn
 
 import quantlib as ql
 
-from ..support import MODELS, Wrap, cnn, relative_error, run
+from ..support import MODELS, Wrap, cnn, needs_compile, relative_error, run
 
 
 @pytest.mark.parametrize("make", MODELS)
@@ -62,6 +62,7 @@ def test_a_deleted_model_frees_its_weights_without_the_collector(make):
         gc.enable()
 
 
+@needs_compile
 @pytest.mark.parametrize("make", MODELS)
 def test_a_quantized_model_compiles(make):
     torch.compiler.reset()
