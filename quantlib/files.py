@@ -13,7 +13,10 @@ def atomic(path: Path) -> Iterator[Path]:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{uuid.uuid4().hex}.draft")
     try:
+        draft.touch()
+        mode = draft.stat().st_mode
         yield draft
+        draft.chmod(mode)  # safetensors puts a file in its place that only the owner may read
         with draft.open("r+b") as file:
             os.fsync(file.fileno())
         draft.replace(path)

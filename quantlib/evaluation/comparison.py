@@ -3,6 +3,7 @@
 import html
 import math
 from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar
 
@@ -120,10 +121,13 @@ def tabulate(
         if judged == "score":
             rows[label] |= {"delta": change.delta, "delta_low": change.delta_low, "delta_high": change.delta_high}
         if label in recipes:
+            loss = Loss.of(change, is_higher_better)
+            if judged != "score":  # nothing is closer to FP32 than FP32
+                loss = replace(loss, least=max(loss.least, 0.0))
             contender = Contender(
                 label=label,
                 megabytes=rows[label]["megabytes"],
-                loss=Loss.of(change, is_higher_better),
+                loss=loss,
                 distance=own.get("kl", own["output_error"])[0],
                 is_per_tensor=is_per_tensor(recipes[label]),
             )

@@ -112,6 +112,10 @@ def _table(cfg: DictConfig, file: TextFile, named_label: tuple[str, ...]) -> tup
     rows = read_rows(file, [(*columns, *named_label) for columns in choices])
     for columns in choices:
         if all(row.keys() >= set(columns) for row in rows):
+            if not any(row[columns[0]].strip() for row in rows):
+                raise ValueError(
+                    f"The column {columns[0]!r} of {file.path} is empty. Name another with data.text=NAME."
+                )
             return rows, tuple(columns)
     raise ValueError(f"The rows of {file.path} do not all have the same text keys.")
 

@@ -142,3 +142,9 @@ def test_version_1_files_still_open():
     model.load_state_dict(stored)
     for quantized in (packed, ql.apply(model, ql.Plan.load(FIXTURES / "plan_v1.json"))):
         torch.testing.assert_close(run(quantized, x), expected)
+
+
+def test_a_packed_model_has_the_permissions_of_any_new_file(tmp_path):
+    ql.save_quantized(ql.quantize(nn.Linear(4, 4), [torch.eye(4)]), tmp_path / "model")
+    (tmp_path / "plain").touch()
+    assert (tmp_path / "model").stat().st_mode == (tmp_path / "plain").stat().st_mode

@@ -49,6 +49,7 @@ def test_a_text_file_as_people_save_it(name, here):
         (b"text,label\ngood,1\nbad,\n", "row 2 has no label"),
         (b"text,label\ngood,happy\nbad,sad\n", "model.labels"),
         (b"text,label\n", "no rows"),
+        (b"text,label\n,1\n,0\n", "is empty"),
     ],
 )
 def test_a_text_file_that_cannot_be_trusted_says_why(content, message, here):
