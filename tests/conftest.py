@@ -18,6 +18,10 @@ def pytest_collection_finish():
     gc.freeze()  # the runner collects garbage often, and need not look through the libraries each time
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # or Triton reports its frozen objects as leaks
+
+
 @pytest.fixture(autouse=True)
 def isolated(monkeypatch, tmp_path):
     """No test sees the user's data, weights or fine-tuned checkpoints unless it asks for them."""

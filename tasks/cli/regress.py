@@ -35,6 +35,7 @@ class Case(NamedTuple):
     settings: str
     scored: str  # the recipes that go through the gate
     others: str = ""  # those of which only the layers are checked
+    slack: float = 1  # multiplies the tolerances of its layers and of FP32's score
 
 
 BASELINES = Path("results/baselines")
@@ -42,7 +43,8 @@ CASES = {
     "resnet18": Case("calibration.samples=16 eval.limit=1000", "all_mixed auto", "int8 mixed_fp8_r hif8_ofmr"),
     "distilbert": Case("calibration.samples=32", "nia auto", "limited_mix hif8_quantile"),
     "gpt2": Case("lm.window=128 lm.samples=2 lm.limit=16", "hif8_cast", "all_mixed"),
-    "detr": Case("calibration.samples=1 eval.limit=8", "mixed_fp8_r"),
+    # torchvision resizes its images with another rounding where AVX2 is off, so its very inputs differ.
+    "detr": Case("calibration.samples=1 eval.limit=8", "mixed_fp8_r", slack=4),
     "espnet": Case("calibration.samples=1 eval.limit=6", "all_mixed", "auto"),
 }
 # Another processor sums in another order. That flips a few roundings, and those flip more, so a quantized model's
@@ -79,13 +81,13 @@ def measure(experiment: Experiment, case: Case) -> tuple[dict[str, Result], Laye
     return results, {recipe.name: _site_errors(task, plan) for recipe, plan, *_ in plans}
 
 
-def _moved_layers(then: LayerErrors, now: LayerErrors) -> Iterator[str]:
+def _moved_layers(then: LayerErrors, now: LayerErrors, slack: float) -> Iterator[str]:
     for recipe in then | now:
         tolerance = _REFINED_LAYER_TOLERANCE if recipe == "auto" else _LAYER_TOLERANCE
         old, new = then.get(recipe, {}), now.get(recipe, {})
         for layer in old | new:
             before, after = old.get(layer, np.nan), new.get(layer, np.nan)
-            if not abs(after - before) <= tolerance * before:
+            if not abs(after - before) <= slack * tolerance * before:
                 yield f"{recipe} {layer} ({before:.3g} to {after:.3g})"
 
 
@@ -94,15 +96,15 @@ def gate_checks(experiment: Experiment, results: dict[str, Result], baseline: ba
 
 
 def judge(
-    experiment: Experiment, results: dict[str, Result], layers: LayerErrors, baseline: baselines.Baseline
+    experiment: Experiment, results: dict[str, Result], layers: LayerErrors, baseline: baselines.Baseline, slack: float
 ) -> tuple[bool, str]:
     """Whether nothing moved, and what to print."""
     checks, faults = gate_checks(experiment, results, baseline), []
-    if moved := [*_moved_layers(baseline["layer_errors"], layers)]:
+    if moved := [*_moved_layers(baseline["layer_errors"], layers, slack)]:
         faults.append(f"FAILED: the errors of these layers moved: {listed(moved, 10)}.")
     metric = judged(results["fp32"])
     before, after = (own["fp32"]["scores"][metric]["value"] for own in (baseline["results"], results))
-    if abs(after - before) > _FP32_TOLERANCE * abs(before):
+    if abs(after - before) > slack * _FP32_TOLERANCE * abs(before):
         faults.append(f"FAILED: FP32's {metric} moved from {before:.5g} to {after:.5g}.")
     has_passed = not faults and not any(check.has_failed for check in checks)
     return has_passed, "\n".join([gate.as_text(checks), *(faults or ["Each layer's error is within its tolerance."])])
@@ -131,7 +133,7 @@ def _check(model: str, update: bool, *overrides: str) -> bool:
         return data == "sample" or data.startswith("own/") or _check(model, update, "data=sample")
     if not path.exists() or (baseline := baselines.read(path))["samples"] != experiment.samples_digest:
         raise Unavailable(f"{path} is missing, or is from other data. `make baseline` writes it.")
-    has_passed, report = judge(experiment, *measure(experiment, case), baseline)
+    has_passed, report = judge(experiment, *measure(experiment, case), baseline, case.slack)
     print(f"\n{model} on {data}\n{report}", flush=True)
     return has_passed
 
