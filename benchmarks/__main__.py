@@ -12,7 +12,7 @@ import pandas as pd
 import torch
 
 from quantlib.files import write_text
-from quantlib_tasks.cli.process import tune_allocator
+from quantlib_tasks.cli.process import prepare_process
 
 from . import casts, memory, models, quality, regression
 
@@ -76,7 +76,7 @@ def main() -> None:
     if unknown := set(sections := parser.parse_args().sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
     (ROOT / "outputs").mkdir(exist_ok=True)
-    tune_allocator()
+    prepare_process()
     for name in sections:
         try:
             with torch.no_grad():

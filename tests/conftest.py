@@ -3,6 +3,7 @@ import os
 
 # The tensors here are small, and on a busy machine idle threads spin for longer than the work takes.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ["HF_HUB_ETAG_TIMEOUT"] = "300"  # a huge one overflows in the hub's HTTP client
 
 import pytest
 import torch

@@ -7,6 +7,7 @@ from quantlib.recipes import several
 from ..data import glue
 from ..engine.finetuning import finetune
 from .launching import launch
+from .process import prepare_process
 
 
 def finetune_all(cfg: DictConfig) -> None:
@@ -16,4 +17,5 @@ def finetune_all(cfg: DictConfig) -> None:
 
 
 if __name__ == "__main__":
+    prepare_process()
     launch(finetune_all)
