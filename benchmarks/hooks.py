@@ -17,7 +17,7 @@ from .peers import Cast, checked_casts
 from .timing import interleaved
 
 Choice = dict[str, tuple[str, str]]  # layer: its input's and its weight's format
-FORMATS = RECIPES["all_mixed"].candidates
+FORMATS = [format.name for format in RECIPES["all_mixed"].candidates]
 
 
 @cache
@@ -67,7 +67,7 @@ def _mean_square_step(x: Tensor, name: str, peak: Tensor) -> float:
 def choose(model: nn.Module, run: Callable[[nn.Module], Any], peaks: dict[str, Tensor]) -> dict[str, Choice]:
     """Table 2's six recipes. One pass scores all 25 pairs for the three that search, and the steps for the fourth."""
     errors: dict[tuple[str, ...], float] = defaultdict(float)
-    floats, layers = RECIPES["mixed_fp8"].candidates, layers_of(model)
+    floats, layers = [format.name for format in RECIPES["mixed_fp8"].candidates], layers_of(model)
     weights = {(name, f): cast(m.weight, f, m.weight.abs().max()) for name, m in layers.items() for f in FORMATS}
 
     def score(name: str, layer: Any, x: Tensor, y: Tensor) -> None:
