@@ -13,7 +13,6 @@ from ..files import atomic
 from ..interception.copying import independent_copy
 from ..interception.modules import eager, holder
 from ..plan import Plan, QuantizedWeight, Site, storage
-from ..plan.matrices import smoothed
 from ..plan.migrations import VERSION, migrated_model
 from ..plan.schema import READ_ERRORS
 from ..runtime.applying import check_backend, owned_parameters, plan_of, rebuild, sites_of
@@ -24,11 +23,8 @@ def stored_weight(quantized: nn.Module, site: Site) -> QuantizedWeight:
     weight = sites_of(quantized)[site.layer].weight
     assert weight is not None and site.address.parameter is not None
     matrix = site.matrix_in(quantized.get_parameter(site.address.parameter).detach()).cpu()
-    if site.holds(weight, matrix):
-        return weight
-    # The user may have changed it and kept it on the grid, as pruning does.
-    if site.holds(weight := QuantizedWeight.nearest(smoothed(matrix, site.smoothing), weight.how), matrix):
-        return weight
+    if found := site.codes_in(matrix, weight):
+        return found
     raise ValueError(f"The weight of layer {site.layer!r} has left its {weight.how.name} grid since it was quantized.")
 
 

@@ -72,6 +72,11 @@ def entered(name: str | None, handler: Handler | None) -> Iterator[Frame]:
         _current.frame = outer
 
 
+def is_intercepted() -> bool:
+    """Whether a handler waits for the running module's multiplications, which must then go through torch's functions."""
+    return _current.frame.handler is not None
+
+
 @contextmanager
 def suspended() -> Iterator[None]:
     """For a handler's own work, which is none of the model's."""

@@ -34,6 +34,11 @@ def is_gpt2_linear(module: nn.Module) -> bool:
     return is_its_class and own_forward(module) is None
 
 
+def linear_weight(layer: Any) -> Tensor:
+    """As (outputs, inputs), of a Linear or of GPT-2's Conv1D."""
+    return layer.weight if isinstance(layer, nn.Linear) else layer.weight.t()
+
+
 def eager(model: nn.Module) -> nn.Module:
     """The float model itself, from under torch.compile's wrapper."""
     if not isinstance(model, nn.Module):

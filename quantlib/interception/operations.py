@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..plan.products import linear
+
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _TRANSPOSED = ("input", "weight", "bias", "stride", "padding", "output_padding", "groups", "dilation")
 
@@ -67,6 +69,7 @@ class Call(NamedTuple):
 
 def parse(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Call | None:
     kind, names, (left, right) = SIGNATURES[func]
+    func = linear if func is functional.linear else func
     arguments = dict(zip(names, args, strict=False)) | kwargs
 
     def run(x: Tensor, weight: Tensor) -> Tensor:

@@ -54,11 +54,12 @@ class Wrapped:
         self.__dict__ = state | {"_reference": weakref.ref(state["_reference"])}
 
 
-def wrap(module: nn.Module, wrapper: Wrapper, method: str = "forward") -> None:
-    """The last wrapper added is the outermost."""
+def wrap(module: nn.Module, wrapper: Wrapper, method: str = "forward", *, innermost: bool = False) -> None:
+    """Unless `innermost`, it goes around the wrappers that are already there."""
     if not isinstance(module.__dict__.get(method), Wrapped):
         module.__dict__[method] = Wrapped(module, method)
-    module.__dict__[method].wrappers.append(wrapper)
+    wrappers = module.__dict__[method].wrappers
+    wrappers.insert(0 if innermost else len(wrappers), wrapper)
 
 
 def wrapped_methods(module: nn.Module) -> list[Wrapped]:

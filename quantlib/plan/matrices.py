@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .products import linear
+
 
 def to_matrix(weight: Tensor, kind: str, groups: int) -> Tensor:
     """(groups, outputs per group, taps * inputs per group)."""
@@ -27,7 +29,7 @@ def by_group(rows: Tensor, groups: int) -> Tensor:
 def multiply_rows(rows: Tensor, matrix: Tensor) -> Tensor:
     """(rows, output channels)."""
     if len(matrix) == 1:
-        return rows.flatten(1) @ matrix[0].T
+        return linear(rows.flatten(1), matrix[0])
     if matrix.shape[1:] == (1, rows.shape[1]):  # depthwise
         return (rows * matrix[:, 0].T.contiguous()).sum(1)
     # As a channels-last convolution, which is many times faster than a batch of tiny matrix products.

@@ -104,10 +104,20 @@ class Site:
             return unsmoothed(round_matrix(smoothed(matrix, self.smoothing), self.weight, self.seed), self.smoothing)
         return unsmoothed(self.quantize_weight(matrix).matrix(matrix.dtype), self.smoothing)
 
-    def holds(self, weight: QuantizedWeight, effective: Tensor) -> bool:
-        """Whether these codes give exactly this matrix of a quantized model."""
-        matrix = unsmoothed(weight.to(effective.device).matrix(effective.dtype), self.smoothing)
-        return matrix.to(effective.dtype).equal(effective)
+    def codes_in(self, effective: Tensor, known: QuantizedWeight) -> QuantizedWeight | None:
+        """The codes that give exactly this matrix of a quantized model, if any do at `known`'s scales."""
+
+        def holds(weight: QuantizedWeight) -> bool:
+            matrix = unsmoothed(weight.to(effective.device).matrix(effective.dtype), self.smoothing)
+            return matrix.to(effective.dtype).equal(effective)
+
+        if known.codes.shape != effective.shape:
+            return None
+        if holds(known):
+            return known
+        # The user may have changed it and kept it on the grid, as pruning does.
+        nearest = QuantizedWeight.nearest(smoothed(effective, self.smoothing).nan_to_num(), known.how)
+        return nearest if holds(nearest) else None
 
     def round_input(self, x: Tensor, axis: int = -1, seed: int | None = None) -> Tensor:
         """In x's own units. `axis`, counted from the end, is the one that the site sums along."""

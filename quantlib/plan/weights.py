@@ -31,6 +31,14 @@ class QuantizedWeight:
     def to(self, device: torch.device | str) -> "QuantizedWeight":
         return replace(self, codes=self.codes.to(device))
 
+    def unscaled(self) -> Tensor:
+        """The codes' values less any zero point, for a weight without groups."""
+        values, zero_point = (
+            codecs.values_of(self.codes, _code_format(self.how), 1.0),
+            scales_of(self.how, self.codes)[1],
+        )
+        return values if zero_point is None else values - zero_point
+
     def matrix(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The values that the codes stand for, in float32 or, if asked, float64."""
         how, runs = self.how, _runs(self.codes, self.how)

@@ -24,12 +24,14 @@ from ..interception.modules import (
 from ..interception.wrapping import wrap
 from ..plan import Plan, QuantizedWeight, Site
 from ..plan.matrices import unsmoothed
-from . import layout
+from . import floats, layout
+from .integer import IntegerKernels
 from .routing import route
 from .simulate import Simulation
+from .tensor_cores import TensorCores
 
 # The fastest first. By default each site takes the first that supports it.
-BACKENDS: dict[str, type[Simulation]] = {"simulate": Simulation}
+BACKENDS: dict[str, type[Simulation]] = {"integer": IntegerKernels, "tensor_cores": TensorCores, "simulate": Simulation}
 Weights = Mapping[str, QuantizedWeight]  # by layer
 
 
@@ -84,15 +86,13 @@ def _lowered(site: Site, layer: Any, weight: QuantizedWeight | None, backend: st
 def rebuild(model: nn.Module, plan: Plan, backend: str | None = None, stored: Weights | None = None) -> nn.Module:
     """Change `model` in place, without writing to any of its tensors. `stored` weights replace its own."""
     layers = {site.layer: layer_of(model, site) for site in plan.sites}
-    if plan.channels_last:
-        routed = {caller for site in plan.sites if layers[site.layer] is None for caller in site.callers}
-        layout.speed_up_convolutions(model, except_in=routed)
     fold(model.eval(), plan.folds)
     weights = _round_weights(model, plan, stored or {})
     sites = {site.layer: _lowered(site, layers[site.layer], weights.get(site.layer), backend) for site in plan.sites}
     for name, site in sites.items():
         if layers[name] is not None:
-            wrap(layers[name], site)
+            wrap(layers[name], site, innermost=True)  # a back end need not call what it wraps
+    floats.speed_up(model, plan.channels_last)
     route(model, [site for name, site in sites.items() if layers[name] is None])
     if plan.sites:
         close_fast_paths(model)

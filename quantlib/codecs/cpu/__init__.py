@@ -22,6 +22,7 @@ from .lanes import LIKE
 TYPES = set(LIKE)
 if not get_host_cpu_features().get("f16c", True):
     TYPES.remove(torch.float16)  # LLVM would call a conversion routine that Numba does not link
+IS_AMD = bool(get_host_cpu_features().get("sse4a"))  # no other maker has these instructions
 _CPU = torch.device("cpu")
 _MIN_VECTOR_RUN = 1024  # keeps the vector loop full
 _TaskMemory = ctypes.c_int64 * (TASK_BYTES // 8)
