@@ -14,7 +14,7 @@ import torch
 from quantlib.files import write_text
 from quantlib_tasks.cli.process import prepare_process
 
-from . import casts, memory, models, quality, regression
+from . import casts, deployment, kernels, memory, models, quality, regression
 
 ROOT = Path(__file__).parents[1]
 
@@ -54,12 +54,15 @@ def _casts(device: str) -> pd.DataFrame:
 
 _GPU_SECTIONS: dict[str, Callable[[], Any]] = {
     "cuda-casts": partial(_casts, "cuda"),
+    "cuda-kernels": partial(kernels.run, "cuda"),
     "cuda-forward": partial(models.forward, "cuda"),
 }
 SECTIONS: dict[str, Callable[[], Any]] = {
     **(_GPU_SECTIONS if torch.cuda.is_available() else {}),
     "casts": partial(_casts, "cpu"),
     "forward": partial(models.forward, "cpu"),
+    "kernels": partial(kernels.run, "cpu"),
+    "onnx": deployment.run,
     "search": models.search,
     "memory": memory.run,
     "row": models.row,

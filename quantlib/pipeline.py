@@ -40,6 +40,8 @@ def quantize(
     check_backend(backend)
     if recipe.search == "exhaustive" and isinstance(batches, Iterator):
         raise ValueError("The exhaustive search reads the data twice: pass a list or a DataLoader, not an iterator.")
+    if recipe.reads_data_twice and isinstance(batches, Iterator):
+        batches = list(limited(batches, feeding.get("samples")))
     # The calibration has a copy of the model, which goes before `apply` makes another.
     plan = select(calibrate(model, batches, seed=recipe.seed, scope=recipe.scope, **feeding), recipe, batches=batches)
     return apply(model, plan, inplace=inplace, backend=backend)
@@ -75,7 +77,7 @@ def compare(
     check_tolerance("tolerance", tolerance)
     check_count("seeds", seeds, least=1)
     model, feed = eager(model), Feed(feeding["forward"], feeding.get("mask", Feed.mask))
-    if seeds > 1 or any(recipe.search == "exhaustive" for recipe in named.values()):
+    if seeds > 1 or any(recipe.reads_data_twice for recipe in named.values()):
         calibration_batches = list(
             limited(() if calibration_batches is None else calibration_batches, feeding.get("samples"))
         )

@@ -10,6 +10,7 @@ from .errors import unknown
 from .formats import FORMAT_NAMES, Format, get_format
 
 SCOPES = ("attention", "extra")
+TARGETS = ("onnx", "tensorrt")
 _KINDS_OF_VALUE: dict[Any, str] = {
     bool: "true or false",
     bool | None: "true or false",
@@ -55,6 +56,8 @@ class Recipe:
     input_zero_point: bool = _option(False, "Integer inputs are asymmetric")
     weight_zero_point: bool = _option(False, "Integer weights are asymmetric")
     quantize_head: bool | None = _option(None, "Of a language model; by default, yes except in block formats")
+    target: str | None = _option(None, "Use only what this runtime runs", choices=TARGETS, whole_model=True)
+    reduce_range: bool | None = _option(None, "For target=onnx: INT8 weights within ±64; by default, yes with GPTQ")
 
     def __post_init__(self) -> None:
         for option in ("candidates", "weight_candidates"):
@@ -68,7 +71,8 @@ class Recipe:
     def _check_values(self) -> None:
         for option in fields(self):
             value, choices = getattr(self, option.name), option.metadata["choices"]
-            if choices and value not in choices and not (option.name == "loss" and callable(value)):
+            is_exempt = value is option.default or (option.name == "loss" and callable(value))
+            if choices and value not in choices and not is_exempt:
                 raise unknown(option.name, value, choices)
             if option.type in _KINDS_OF_VALUE:
                 is_flag_for_a_number = option.type is int and isinstance(value, bool)
@@ -89,6 +93,10 @@ class Recipe:
     def is_float(self) -> bool:
         """Whether it quantizes nothing at all."""
         return not any(variant.weight_formats for variant in self.variants())
+
+    @property
+    def reads_data_twice(self) -> bool:
+        return self.search == "exhaustive" or self.target == "onnx"
 
     def _overridden(self, override: Any) -> "Recipe":
         if not isinstance(override, Mapping):

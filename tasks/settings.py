@@ -147,6 +147,8 @@ def recipe_from(cfg: DictConfig, column: str | Mapping[str, Any] | None = None) 
     named = get_recipe(options.pop("name"))
     if named.is_float:
         return named
+    if "onnx" in exports(cfg):
+        options.setdefault("target", "onnx")
     recipe = get_recipe(named, **{"search": cfg.search, **options})
     is_random = any(variant.rounding == "stochastic" for variant in recipe.variants())
     return get_recipe(recipe, seed=cfg.seed) if is_random else recipe

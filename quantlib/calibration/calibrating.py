@@ -118,6 +118,9 @@ def _summarise(watcher: Watcher, folds: Mapping[str, str]) -> tuple[dict[str, Si
             macs=observer.macs / watcher.samples,
             reduction=observer.reduction,
             groups=observer.groups,
+            is_depthwise=address.kind == "conv"
+            and weight is not None
+            and weight.shape[:2] == (observer.groups, 1) != (1, 1),
             outputs=0 if weight is None else weight.numel() // observer.reduction,
         )
         input, *others = (factor.distribution() for factor in observer.factors)

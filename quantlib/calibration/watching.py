@@ -14,7 +14,7 @@ from ..interception.folding import FoldFinder
 from ..interception.modules import close_fast_paths, standard_kind
 from ..interception.operations import SIGNATURES, Call, is_dense
 from ..interception.precision import without_tf32
-from ..interception.wrapping import wrap
+from ..interception.wrapping import replace_outermost, wrap
 from ..plan import Address
 from ..plan.sites import SOFTMAX_MASK
 from . import counting
@@ -65,6 +65,17 @@ class Watcher(Handler):
             self._feed(batch)
         finally:
             self._listener = None
+
+    def run_with(self, handler: Handler, batch: Any) -> Any:
+        """Run the model under another handler."""
+        for name, module in self.modules.items():
+            replace_outermost(module, Watch(name, handler))
+        try:
+            with without_tf32(), entered(None, handler):
+                return self.feed.run(self.model, batch)
+        finally:
+            for name, module in self.modules.items():
+                replace_outermost(module, Watch(name, weakref.proxy(self)))
 
     @torch.no_grad()
     def _feed(self, batch: Any) -> None:
@@ -151,8 +162,7 @@ class Watcher(Handler):
 
     def other(self, frame: Frame, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         name, values = getattr(func, "__name__", ""), (*args, *kwargs.values())
-        if name in ("view", "view_as", "stride", "as_strided") and self._has_convolutions:
-            self._prepare_view(args[0])
+        self.prepare_view(name, args)
         if name in counting.UNSUPPORTED and frame.name is not None:
             result, macs = counting.run_and_count(func, args, kwargs)
             self._site(frame, Address(kind=name, caller=frame.name), macs, f"{name} is not supported")
@@ -167,8 +177,11 @@ class Watcher(Handler):
             self.parameters.note_reads(values, result)
         return result
 
-    def _prepare_view(self, x: Tensor) -> None:
+    def prepare_view(self, name: str, args: Sequence[Any]) -> None:
         """A view of a channels-last tensor may fail, or pass for one batch size and fail for another."""
+        if name not in ("view", "view_as", "stride", "as_strided") or not self._has_convolutions:
+            return
+        x = args[0]
         if is_dense(x) and x.ndim > 1 and x.is_floating_point() and not x.is_contiguous():
             has_channels_last = any(stride == 1 < size for stride, size in zip(x.stride()[:-1], x.shape, strict=False))
             if has_channels_last:

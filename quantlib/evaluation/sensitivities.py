@@ -68,7 +68,7 @@ class _Rig:
     """A float copy of a model, with a probe at each of a plan's sites."""
 
     def __init__(self, model: nn.Module, plan: Plan, feed: Feed) -> None:
-        self.model = apply(model, replace(plan, sites=(), channels_last=False)).requires_grad_(False)
+        self.model = apply(model, replace(plan, sites=(), sums={}, channels_last=False)).requires_grad_(False)
         self.feed, self.probes = feed, [_Probe(site) for site in plan.sites]
         route(self.model, [own for own in self.probes if own.site.address.kind != "activation"])
         for probe in (own for own in self.probes if own.site.address.kind == "activation"):

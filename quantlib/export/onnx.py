@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_map
 
 from ..calibration.batches import arguments_of
 from ..files import atomic
-from ..formats import get_format
 from ..interception.copying import independent_copy
 from ..interception.dispatch import Watch
 from ..interception.operations import Call
@@ -21,22 +20,13 @@ from ..plan.matrices import along, from_matrix
 from ..runtime.applying import layer_of, plan_of, sites_of
 from ..runtime.routing import route
 from ..runtime.simulate import Simulation
+from ..targets import INT8_REDUCED, ONNX_TYPES
+from . import onnx_graph
 from .packed import stored_weight
 
 OPSET = 21
-# Each of these has the same codes as the ONNX type, and is clipped first where its range is narrower.
-_TYPES_BY_NAME = {
-    "int8": torch.int8,
-    "uint8": torch.uint8,
-    "e4m3fn": torch.float8_e4m3fn,
-    "e4m3": torch.float8_e4m3fn,
-    "e4m3_ieee": torch.float8_e4m3fn,
-    "e5m2": torch.float8_e5m2,
-    "e5m2_ieee": torch.float8_e5m2,
-}
-ONNX_TYPES = {get_format(name): dtype for name, dtype in _TYPES_BY_NAME.items()}
 _TYPE_NUMBERS = {torch.float8_e4m3fn: 17, torch.float8_e5m2: 19}  # in onnx.TensorProto
-ADVICE = "The recipes int8 and nia export, and so do all_mixed and auto with candidates=[int8,uint8,e4m3fn,e5m2]."
+ADVICE = "Quantize with target='onnx', which keeps to what it can."
 _MAX_BIAS = 2**30  # which leaves half of INT32 for the sum of products
 _MAX_BYTES = 2**31 - 2**24  # of one protobuf message
 
@@ -66,11 +56,15 @@ def _check(plan: Plan) -> None:
         raise ValueError("ONNX export needs an extra: pip install 'quantlib-fp8[onnx]'")
 
 
+def _node(name: str, inputs: tuple[Tensor, ...], dtype: torch.dtype, **attributes: int) -> Tensor:
+    return torch.onnx.ops.symbolic(name, inputs, dict(attributes), dtype=dtype, shape=inputs[0].shape, version=OPSET)
+
+
 class _Constants:
     """One side's scale and zero point, made before tracing so that they become initializers."""
 
     def __init__(self, how: Quantization, axis: int = 0, offset_integers: bool = False) -> None:
-        self.dtype = ONNX_TYPES[how.format]
+        self.dtype = getattr(torch, ONNX_TYPES[how.format])
         self.scale = torch.as_tensor(how.scale, dtype=torch.float32).clone()
         self.attributes = {"axis": axis} if self.scale.ndim else {}
         limits = torch.finfo(self.dtype) if self.dtype.is_floating_point else torch.iinfo(self.dtype)
@@ -85,8 +79,7 @@ class _Constants:
         )
 
     def _node(self, name: str, x: Tensor, dtype: torch.dtype, **attributes: int) -> Tensor:
-        inputs, attributes = (x, self.scale, *self.zero), self.attributes | attributes
-        return torch.onnx.ops.symbolic(name, inputs, dict(attributes), dtype=dtype, shape=x.shape, version=OPSET)
+        return _node(name, (x, self.scale, *self.zero), dtype, **self.attributes | attributes)
 
     def stored(self, codes: Tensor) -> Tensor:
         return (codes + self.offset).contiguous().view(self.dtype)
@@ -103,22 +96,35 @@ class _Constants:
 class _Emitter(Simulation):
     """A back end that writes a site's nodes."""
 
-    def __init__(self, site: Site, model: nn.Module, offset_weights: bool) -> None:
+    def __init__(self, site: Site, model: nn.Module, offset_weights: bool, is_fused: bool) -> None:
         super().__init__(site, None)
         self.left = site.input and _Constants(site.input)
-        self.right = site.weight and _Constants(site.weight, int(site.address.kind == "conv_transpose"), offset_weights)
+        # A linear layer's weight is stored as MatMul takes it, or a Transpose would keep the runtime from fusing it.
+        self.is_transposed = site.address.kind == "linear" and site.owns_weight
+        axis = int(site.address.kind == "conv_transpose" or self.is_transposed)
+        self.right = site.weight and _Constants(site.weight, axis, offset_weights)
+        self.result = site.output and _Constants(site.output)
         self.offset = None if site.offset is None or site.smoothing is None else site.offset / site.smoothing
         self.codes = None
-        self.keeps_bias_apart = not self._bias_fits_int32(layer_of(model, site))
+        self.keeps_bias_apart = not self._bias_fits_int32(layer := layer_of(model, site))
+        self.whole_bias = self._in_int32(layer.bias) if is_fused and not self.keeps_bias_apart else None
         if self.right and site.owns_weight and site.address.parameter:
             shape = site.address.weight_in(model.get_parameter(site.address.parameter)).shape
-            self.codes = self.right.stored(from_matrix(stored_weight(model, site).codes, site.address.kind, shape))
+            codes = from_matrix(stored_weight(model, site).codes, site.address.kind, shape)
+            self.codes = self.right.stored(codes.T if self.is_transposed else codes)
 
     def _bias_fits_int32(self, layer: Any) -> bool:
         """ONNX Runtime turns a layer's bias into INT32, in units of the product of the two scales."""
         if layer is None or not (self.left and self.right):
             return False
         return layer.bias is None or bool((layer.bias.abs() < _MAX_BIAS * self.left.scale * self.right.scale).all())
+
+    def _in_int32(self, bias: Tensor | None) -> tuple[Tensor, Tensor] | None:
+        """With its scales."""
+        if bias is None or not (self.left and self.left.zero and self.right and self.right.zero):
+            return None
+        unit = (self.left.scale * self.right.scale).expand(len(bias)).contiguous()
+        return (bias.detach() / unit).round().int(), unit
 
     def round_input(self, x: Tensor, axis: int) -> Tensor:
         if self.site.smoothing is not None:
@@ -133,47 +139,62 @@ class _Emitter(Simulation):
         x, weight = self.round_input(call.input, call.channel_axis), call.weight
         if self.right:
             weight = self.right.round(weight) if self.codes is None else self.right.decode(self.codes)
-        return self.corrected(self._run(call, x, weight), call.channel_axis)
+            weight = weight.t() if self.is_transposed else weight
+        return self.finished(self._run(call, x, weight), call.channel_axis)
+
+    def round_output(self, output: Tensor) -> Tensor:
+        assert self.result is not None
+        return self.result.round(output)
 
     def _run(self, call: Call, x: Tensor, weight: Tensor) -> Tensor:
         bias = call.arguments.get("bias")
+        if self.whole_bias and (call.kind == "conv" or x.ndim == 2):  # MatMul has no bias
+            call.arguments["bias"] = _node("DequantizeLinear", self.whole_bias, torch.float32, axis=0)
+            return call.run(x, weight)
         if not self.keeps_bias_apart or bias is None or bias.ndim != 1 or "beta" in call.arguments:
             return call.run(x, weight)
         call.arguments["bias"] = torch.zeros_like(bias)
         return call.run(x, weight) - along(-bias, call.channel_axis)  # an Add would be fused into the layer again
 
 
+def _may_overflow(site: Site) -> bool:
+    """In ONNX Runtime's kernels for signed weights. Those of a depthwise convolution widen before they add."""
+    return not (site.weight is None or site.weight.format == INT8_REDUCED or (site.is_depthwise and site.output))
+
+
 def export_onnx(quantized: nn.Module, example: Any, path: str | Path, *, signed_weights: bool = False) -> None:
     """`example` is one batch, as for `calibrate`. The batch axis stays free, and so does the length of token inputs.
 
-    INT8 weights are stored as UINT8 around 128, because ONNX Runtime's signed kernels overflow on x86 processors
-    without VNNI. `signed_weights` stores them as INT8, for a runtime that needs zero points of 0.
+    INT8 weights beyond ±64 are stored as UINT8 around 128, because ONNX Runtime's faster, signed kernels overflow on
+    x86 processors without VNNI. `signed_weights` stores them as INT8 all the same, as does `target="tensorrt"`.
     """
-    _check(plan_of(quantized))
+    _check(plan := plan_of(quantized))
     model = independent_copy(quantized).cpu()
     if any(parameter.dtype != torch.float32 for parameter in model.parameters()):
         raise ValueError("ONNX export needs a float32 model.")
     for method in (method for module in model.modules() for method in wrapped_methods(module)):
         method.wrappers = [own for own in method.wrappers if not isinstance(own, Simulation | Watch)]
-    route(
-        model,
-        [_Emitter(own.site.to(torch.device("cpu")), model, not signed_weights) for own in sites_of(model).values()],
-    )
+    sites = [own.site.to(torch.device("cpu")) for own in sites_of(model).values()]
+    target = plan.recipe.get("target")
+    is_signed = signed_weights or target == "tensorrt"
+    emitters = [_Emitter(site, model, not is_signed and _may_overflow(site), target == "onnx") for site in sites]
+    route(model, emitters, {address: _Constants(how).round for address, how in plan.sums.items()})
     args, kwargs = tree_map(lambda x: x.cpu() if isinstance(x, Tensor) else x, arguments_of(example))
     shapes = torch.export.ShapesCollection()
     for x in torch.utils._pytree.tree_leaves((args, kwargs)):
         if isinstance(x, Tensor):
             shapes[x] = dict.fromkeys(range(min(x.ndim, 1 if x.is_floating_point() else 2)), torch.export.Dim.AUTO)
     with warnings.catch_warnings(action="ignore"), torch.no_grad():
-        program = torch.onnx.export(
-            model,
-            args,
-            kwargs=kwargs,
-            dynamic_shapes=shapes.dynamic_shapes(model, args, kwargs),
-            opset_version=OPSET,
-            verbose=False,
-        )
+        free_axes = shapes.dynamic_shapes(model, args, kwargs)
+        try:
+            program = torch.onnx.export(
+                model, args, kwargs=kwargs, dynamic_shapes=free_axes, opset_version=OPSET, verbose=False
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ValueError(f"torch.onnx.export cannot export this model: {cause}") from error
     assert program is not None
+    onnx_graph.prepare_for_fusing(program.model)
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with the paths of this machine
     tensors = [value.const_value for value in program.model.graph.initializers.values()]

@@ -31,7 +31,12 @@ def _affine(norm: Any) -> tuple[Tensor, Tensor]:
     return gain, offset if getattr(norm, "bias", None) is None else offset + norm.bias
 
 
-def _remainder(norm: nn.Module, x: Tensor) -> Tensor:
+def normalised(norm: nn.Module, x: Tensor) -> Tensor:
+    gain, offset = (part.view(-1, *[1] * (x.ndim - 2)) for part in _affine(norm))
+    return torch.addcmul(offset, x, gain).to(x.dtype)
+
+
+def after_norm(norm: nn.Module, x: Tensor) -> Tensor:
     """What a norm does after normalising, such as timm's activation."""
     for child in norm.children():
         x = child(x)
@@ -102,8 +107,7 @@ class FoldFinder:
         if x.ndim != rank:
             return None
         try:
-            gain, offset = (part.view(-1, *[1] * (rank - 2)) for part in _affine(self._modules[norm]))
-            return _remainder(self._modules[norm], torch.addcmul(offset, x[:2], gain).to(x.dtype))
+            return after_norm(self._modules[norm], normalised(self._modules[norm], x[:2]))
         except (RuntimeError, TypeError) as error:  # its children are not simply what comes next
             if isinstance(error, torch.OutOfMemoryError) or "memory" in str(error):
                 raise
@@ -170,7 +174,7 @@ class _FoldedHalf:
     def __call__(self, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_dynamo_compiling() and _unpaired.calls is not None:
             _unpaired.calls[self.pair] += -1 if self.is_norm else 1
-        return _remainder(module, *args, **kwargs) if self.is_norm else forward(*args, **kwargs)
+        return after_norm(module, *args, **kwargs) if self.is_norm else forward(*args, **kwargs)
 
 
 def _check_pairs(

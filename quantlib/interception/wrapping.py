@@ -62,6 +62,10 @@ def wrap(module: nn.Module, wrapper: Wrapper, method: str = "forward", *, innerm
     wrappers.insert(0 if innermost else len(wrappers), wrapper)
 
 
+def replace_outermost(module: nn.Module, wrapper: Wrapper) -> None:
+    module.__dict__["forward"].wrappers[-1] = wrapper
+
+
 def wrapped_methods(module: nn.Module) -> list[Wrapped]:
     return [value for value in module.__dict__.values() if isinstance(value, Wrapped)]
 

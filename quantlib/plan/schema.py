@@ -15,7 +15,7 @@ from ..files import atomic, write_text
 from . import storage
 from .migrations import VERSION, migrated
 from .quantization import Quantization, name_of
-from .sites import Site
+from .sites import Address, Site
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -28,6 +28,7 @@ class Plan:
     recipe: Mapping[str, Any]
     fingerprint: str  # of the float model's weights
     sites: tuple[Site, ...]
+    sums: Mapping[Address, Quantization] = field(default_factory=dict)  # the additions whose result is rounded
     skipped: Mapping[str, str] = field(default_factory=dict)  # layer: why it stays in float
     folds: Mapping[str, str] = field(default_factory=dict)  # convolution: the BatchNorm that it absorbs
     channels_last: bool = False
@@ -94,8 +95,9 @@ class Plan:
         """JSON data, and the tensors that it names."""
         writer = storage.Writer()
         sites = [writer.site(site, f"sites.{number}") for number, site in enumerate(self.sites)]
+        sums = [writer.sum(*entry) for entry in self.sums.items()]
         header = {"quantlib_plan": VERSION, "mac_share": self.mac_share if self.total_macs else None}
-        return header | vars(self) | {"sites": sites, "formats": writer.definitions()}, writer.tensors
+        return header | vars(self) | {"sites": sites, "sums": sums, "formats": writer.definitions()}, writer.tensors
 
     @classmethod
     def from_data(cls, data: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "Plan":
@@ -103,6 +105,7 @@ class Plan:
         reader = storage.Reader(data["formats"], tensors)
         own = {key: value for key, value in data.items() if key in cls.__dataclass_fields__}
         own["sites"] = tuple(map(reader.site, data["sites"]))
+        own["sums"] = dict(map(reader.sum, data.get("sums", ())))
         return cls(**own)
 
     def save(self, path: str | Path) -> None:

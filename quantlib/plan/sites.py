@@ -54,10 +54,12 @@ class Site:
     macs: float  # multiply-accumulates per sample
     reduction: int  # products in each sum
     groups: int = 1  # of a convolution
+    is_depthwise: bool = False  # each output channel reads one input channel of its own
     outputs: int = 0  # rows of the weight matrix; 0 where there is none, or the plan does not say
     # A side that is None stays in float. In a product, `weight` is the right-hand factor.
     input: Quantization | None = None
     weight: Quantization | None = None
+    output: Quantization | None = None  # for a runtime that passes it on in integers
     seed: int | None = None  # for stochastic rounding
     offset: Tensor | None = None  # per input channel: subtracted before rounding, and added back after
     smoothing: Tensor | None = None  # per input channel: divides the input and multiplies the weight

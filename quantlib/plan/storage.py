@@ -70,6 +70,9 @@ class Writer:
         options = {"options": [*map(_changed, site.options)]} if site.options else {}
         return data | {"address": _changed(site.address)} | options
 
+    def sum(self, address: Address, how: Quantization) -> dict[str, Any]:
+        return {"address": _changed(address), "output": self._side(how, "sums", "output")}
+
     def weight(self, weight: QuantizedWeight, name: str) -> dict[str, Any]:
         """Under its site's names, so that what the plan holds too is stored once."""
         codes = self._codes(weight.codes, weight.how.format, f"{name}.codes")
@@ -101,12 +104,16 @@ class Reader:
         return Quantization(**values)
 
     def site(self, data: Mapping[str, Any]) -> Site:
-        records: dict[str, Any] = {side: self._quantization(data[side]) for side in ("input", "weight") if side in data}
+        sides = data.keys() & {"input", "weight", "output"}
+        records: dict[str, Any] = {side: self._quantization(data[side]) for side in sides}
         records["address"] = Address(**self._values(data["address"]))
         records["options"] = tuple(Option(**option) for option in data.get("options", ()))
         if records["address"].kind not in KINDS:
             raise ValueError(f"no site is of the kind {records['address'].kind!r}")
         return Site(**records, **self._values({key: value for key, value in data.items() if key not in records}))
+
+    def sum(self, data: Mapping[str, Any]) -> tuple[Address, Quantization]:
+        return Address(**data["address"]), self._quantization(data["output"])
 
     def weight(self, data: Mapping[str, Any]) -> QuantizedWeight:
         return QuantizedWeight(self._quantization(data["how"]), self._value(data["codes"]))

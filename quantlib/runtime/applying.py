@@ -93,7 +93,8 @@ def rebuild(model: nn.Module, plan: Plan, backend: str | None = None, stored: We
         if layers[name] is not None:
             wrap(layers[name], site, innermost=True)  # a back end need not call what it wraps
     floats.speed_up(model, plan.channels_last)
-    route(model, [site for name, site in sites.items() if layers[name] is None])
+    sums = {address: how.round for address, how in plan.sums.items()}
+    route(model, [site for name, site in sites.items() if layers[name] is None], sums)
     if plan.sites:
         close_fast_paths(model)
     if plan.channels_last:

@@ -1,12 +1,13 @@
 """Catch the sites that a model calls as functions, inside the modules that call them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FunctionType
+from typing import Any
 
 from torch import Tensor, nn
 
-from ..interception.dispatch import Frame, Handler, Watch
+from ..interception.dispatch import Frame, Handler, Watch, address_of_sum
 from ..interception.modules import ancestors, holder, join_names
 from ..interception.operations import Call
 from ..interception.wrapping import wrap
@@ -14,8 +15,12 @@ from ..plan import Address
 from .simulate import Simulation
 
 
+Sums = Mapping[Address, Callable[[Tensor], Tensor]]  # what rounds each addition's result
+
+
 class Router(Handler):
-    def __init__(self, model: nn.Module, sites: list[Simulation]) -> None:
+    def __init__(self, model: nn.Module, sites: list[Simulation], sums: Sums) -> None:
+        self.sums = sums
         self.sites = {own.site.address: own for own in sites}
         self.opens_attention = any(address.kind == "product" for address in self.sites)
         holders = {address.parameter: holder(model, address.parameter) for address in self.sites if address.parameter}
@@ -33,10 +38,21 @@ class Router(Handler):
             site = self.sites.get(Address(kind="unseen", parameter=parameter))
         return site.run_call(call) if site else call.run(call.input, call.weight)
 
+    def other(self, frame: Frame, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
+        address = address_of_sum(frame, func, args, kwargs) if self.sums else None
+        if address not in self.sums:
+            return result
+        rounded = self.sums[address](result)
+        return result.copy_(rounded) if result is args[0] else rounded
 
-def route(model: nn.Module, sites: Iterable[Simulation]) -> None:
+
+def route(model: nn.Module, sites: Iterable[Simulation], sums: Sums | None = None) -> None:
+    sums = sums or {}
     modules = dict(model.named_modules())
     by_caller, by_method = defaultdict(list), defaultdict(list)
+    for address in sums:
+        by_caller.setdefault(address.caller or "", [])
     for own in sites:
         for caller in own.site.callers:
             by_caller[caller].append(own)
@@ -47,11 +63,11 @@ def route(model: nn.Module, sites: Iterable[Simulation]) -> None:
     has_nesting = any(modules[caller]._modules for caller in by_caller)
     for name, module in modules.items():
         if name in by_caller:
-            wrap(module, Watch(name, Router(model, by_caller[name])))
+            wrap(module, Watch(name, Router(model, by_caller[name], sums)))
         elif has_nesting:
             wrap(module, Watch(name, None))
     for (name, method), used in by_method.items():
-        wrap(modules[name], Watch(None, Router(model, used)), method)
+        wrap(modules[name], Watch(None, Router(model, used, {})), method)
 
 
 def _methods_naming(module: nn.Module | None, attribute: str) -> Iterator[str]:

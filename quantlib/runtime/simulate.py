@@ -54,9 +54,15 @@ class Simulation:
             raise ValueError(f"Layer {self.site.layer!r} was calibrated on dense inputs: pass x.to_dense().")
         return self._on(x).round_input(x, axis, self._next_seed())
 
-    def corrected(self, output: Tensor, axis: int) -> Tensor:
+    def finished(self, output: Tensor, axis: int) -> Tensor:
+        """With the bias corrected, and rounded if the plan says so."""
         shift = self._on(output).bias_shift
-        return output if shift is None else output + along(shift.to(output.dtype), axis)
+        output = output if shift is None else output + along(shift.to(output.dtype), axis)
+        return output if self.site.output is None else self.round_output(output)
+
+    def round_output(self, output: Tensor) -> Tensor:
+        assert self.site.output is not None
+        return self.site.output.round(output)
 
     def __call__(self, module: Any, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """As a wrapper of the module that is the site."""
@@ -74,14 +80,14 @@ class Simulation:
 
     def run_layer(self, layer: Any, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         axis = 1 - layer.weight.ndim
-        return self.corrected(forward(self.round_input(x, axis), *args, **kwargs), axis)
+        return self.finished(forward(self.round_input(x, axis), *args, **kwargs), axis)
 
     def run_call(self, call: Call) -> Tensor:
         """For a site that the model calls as a function."""
         weight = call.weight if self.site.owns_weight else self._round_weight(call)
         with _exactly(call.input):
             output = call.run(self.round_input(call.input, call.channel_axis), weight)
-        return self.corrected(output, call.channel_axis)
+        return self.finished(output, call.channel_axis)
 
     def _round_weight(self, call: Call) -> Tensor:
         site, weight = self._on(call.input), call.weight

@@ -164,7 +164,7 @@ class TensorCores(Simulation):
         if site.offset is not None:  # it reaches every pixel but the padding
             image = along(site.offset, axis).to(dtype).expand(1, *x.shape[1:])
             output += convolution._conv_forward(image, convolution.weight, None)
-        return self.corrected(output.to(dtype), axis)
+        return self.finished(output.to(dtype), axis)
 
     def has_kernels(self, x: Tensor) -> bool:
         return _has_tensor_cores(x.device) and (self.site.address.kind == "linear" or torch.backends.cudnn.enabled)

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from ..errors import unknown
 from ..formats import get_format
 from ..recipes import Recipe
+from ..targets import has_integer_kernels, restricted
 from .candidates import takes_zero_point
 from .scale_rules import SCALE_RULES
 from .selectors import SELECTORS
@@ -56,6 +57,11 @@ _NEEDS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
 def check_recipe(recipe: Recipe) -> None:
     """A built-in recipe uses its own options where they apply. One that the user has set must apply somewhere."""
     variants = recipe.variants()
+    runnable = [restricted(variant, recipe.target) for variant in variants]
+    if any(own.reduce_range is not None for own in variants) and not (
+        recipe.target == "onnx" and any(map(has_integer_kernels, runnable))
+    ):
+        raise ValueError(f"reduce_range would change nothing in {recipe.name}: it needs INT8 and target=onnx.")
     for variant in variants:
         if variant.selector not in (selectors := ("output_mse", *SELECTORS)):
             raise unknown("selector", variant.selector, selectors)

@@ -16,9 +16,11 @@ from ..plan import Option, Quantization, Site
 from ..plan.matrices import smoothed
 from ..plan.quantization import name_of
 from ..recipes import Recipe
+from ..targets import has_integer_kernels
 from . import refinements
 from .candidates import input_candidates, weight_candidates
 from .checks import PIXEL_FORMATS
+from .fusing import Ties, with_room_for_bias, with_whole_bias
 from .output_errors import Pair, screened_losses
 from .scale_rules import Operand
 from .selectors import SELECTORS, Selector, tensor_error
@@ -27,8 +29,9 @@ from .selectors import SELECTORS, Selector, tensor_error
 class SiteOptions:
     """`pairs` are the options still in the running, for the layer as it is after any smoothing."""
 
-    def __init__(self, seen: SiteStatistics, recipe: Recipe) -> None:
-        self.seen, self.site, self.recipe = seen, seen.site, recipe
+    def __init__(self, seen: SiteStatistics, recipe: Recipe, ties: Ties | None = None) -> None:
+        """`ties` are given for a runtime that fuses layers."""
+        self.seen, self.site, self.recipe, self._ties = seen, seen.site, recipe, ties
         self._check()
         per_token = recipe.per_token and self.site.address.kind in ("linear", "product", "unseen")
         input, inputs = self._input_side(per_token)
@@ -65,6 +68,8 @@ class SiteOptions:
 
     def _input_side(self, per_token: bool) -> tuple[Operand, list[Quantization]]:
         seen, recipe, input = self.seen, self.recipe, self.seen.input
+        if self._ties and (tied := self._ties.inputs.get(self.site.address)):
+            return Operand(input), [tied]
         if input is None:
             is_static = not per_token and any(not format.block for format in recipe.candidates)
             if (is_static and (recipe.input_scale != "one" or recipe.input_zero_point)) or recipe.smoothing:
@@ -158,7 +163,13 @@ class SiteOptions:
             site = replace(site, weight=weight)
         if recipe.rounding == "stochastic":
             site = replace(site, seed=xxhash.xxh32_intdigest(f"{recipe.seed} {site.layer}".encode()))
-        return site if seen.weight is None else self._refined(site, weight)
+        if seen.weight is None:
+            return site
+        if not (self._ties and input and has_integer_kernels(recipe)):
+            return self._refined(site, weight)
+        weight = weight if seen.bias is None else with_room_for_bias(weight, input, seen.bias)
+        site = self._refined(replace(site, weight=weight, output=self._ties.outputs.get(site.address)), weight)
+        return with_whole_bias(site, seen.bias)
 
     def _refined(self, site: Site, weight: Quantization) -> Site:
         # A computed weight may differ at run time, and stored codes would silently replace it.

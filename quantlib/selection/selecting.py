@@ -16,6 +16,8 @@ from ..formats import Format
 from ..interception.precision import without_tf32
 from ..plan import Address, Plan
 from ..recipes import Recipe, get_recipe, matches
+from ..targets import restricted
+from . import fusing
 from .checks import check_recipe
 from .options import SiteOptions
 from .output_errors import losses
@@ -81,7 +83,7 @@ def _assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe]
         elif layer in calibration.heads and not recipe.quantizes_head(layer):
             skipped[layer] = FLOAT_HEAD
         else:
-            recipes[layer] = own
+            recipes[layer] = fusing.for_site(restricted(own, recipe.target), seen.site) if recipe.target else own
     if not recipe.is_float and not recipes:
         has_head = FLOAT_HEAD in skipped.values()
         cause = f": {FLOAT_HEAD}" if has_head else " after include, exclude and overrides"
@@ -95,12 +97,18 @@ def _assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe]
 def select(
     calibration: Calibration, recipe: str | Format | Recipe, *, batches: Iterable[Any] | None = None, **options: Any
 ) -> Plan:
-    """Choose each site's formats and scales. `options` change the recipe's; `search="exhaustive"` needs `batches`."""
+    """Choose each site's formats and scales. `options` change the recipe's.
+
+    `search="exhaustive"` needs the `batches` again, and so does `target="onnx"` for a model with convolutions.
+    """
     check_recipe(recipe := get_recipe(recipe, **options))
     if not isinstance(calibration, Calibration):
         raise ValueError(f"Expected the result of calibrate(), not {type(calibration).__name__}.")
     recipes, skipped = _assign(calibration, recipe)
-    undecided: Iterable[SiteOptions] = (SiteOptions(calibration.sites[layer], own) for layer, own in recipes.items())
+    ties = fusing.ties_of(calibration, recipes, batches) if recipe.target == "onnx" else None
+    undecided: Iterable[SiteOptions] = (
+        SiteOptions(calibration.sites[layer], own, ties) for layer, own in recipes.items()
+    )
     if recipe.search == "exhaustive":
         undecided = list(undecided)
         _search_exhaustively(calibration, undecided, batches)
@@ -109,6 +117,7 @@ def select(
         recipe=recipe.describe(),
         fingerprint=calibration.fingerprint,
         sites=sites,
+        sums=ties.sums if ties else {},
         skipped=skipped,
         folds=calibration.folds if sites else {},
         channels_last=calibration.channels_last and bool(sites),

@@ -28,6 +28,10 @@ def single(cfg: DictConfig) -> None:
     recipes, store = _recipes(cfg), Store(cfg.output)
     experiment = Experiment.of(cfg)
     baseline = gating.read_baseline(experiment, list(recipes))
+    if settings.exports(cfg):
+        from ..engine.exporting import rehearse
+
+        rehearse(experiment)
     found = results_over_seeds(experiment, list(recipes.values()), store)
     results = {label: with_damage(experiment, own, store) for label, own in zip(recipes, found, strict=True) if own}
     frames.write_results(store)
@@ -55,7 +59,7 @@ def _recipes(cfg: DictConfig) -> dict[str, Recipe]:
     return {"fp32": get_recipe("fp32"), **recipes}
 
 
-def _saved(experiment: Experiment, results: dict[str, Result], store: Store) -> Iterator[tuple[str, Path]]:
+def _saved(experiment: Experiment, results: dict[str, Result], store: Store) -> Iterator[tuple[str, Path | str]]:
     yield "Table", store.folder / "comparison.csv"
     yield "Results", store.folder / "results.csv"
     names = [result["id"] for result in comparison.quantized(results).values()]
@@ -65,7 +69,10 @@ def _saved(experiment: Experiment, results: dict[str, Result], store: Store) -> 
     if settings.exports(experiment.cfg):
         from ..engine.exporting import export
 
-        yield from (("Model", path) for path in export(experiment, names[0], store))
+        for path, finding in export(experiment, next(iter(comparison.quantized(results).values())), store):
+            yield "Model", path
+            if finding:
+                yield "Runs", finding
 
 
 def _check_options(recipes: Iterable[Recipe]) -> None:

@@ -1,8 +1,8 @@
 """Save the quantized model that a run has measured."""
 
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from omegaconf import DictConfig
 
@@ -11,10 +11,9 @@ from quantlib.recipes import Recipe
 
 from ..errors import missing_extra
 from ..settings import exports
-from ..store import Store
-from ..task import Task
+from ..store import Result, Store
+from . import onnx_runtime
 from .experiment import Experiment
-from .planning import run_once
 from .tasks import build_task
 
 
@@ -25,24 +24,25 @@ def check_export(cfg: DictConfig, recipes: list[Recipe]) -> None:
         raise ValueError("OpenMMLab's models do not export to ONNX here. Use export=safetensors.")
     if "onnx" in exports(cfg) and find_spec("onnxscript") is None:
         raise missing_extra("export=onnx", "onnx")
+    if "onnx" in exports(cfg) and cfg.dtype != "float32":
+        raise ValueError(f"export=onnx needs dtype=float32, not {cfg.dtype}.")
 
 
-def _example(task: Task) -> Any:
-    """The arguments with which the task calls its model."""
-    calls = []
-    with task.model.register_forward_pre_hook(lambda _, args, kwargs: calls.append(kwargs or args), with_kwargs=True):
-        run_once(task)
-    return calls[0]
+def rehearse(experiment: Experiment) -> None:
+    """Find what would stop the export, before the long work."""
+    if "onnx" in exports(experiment.cfg):
+        experiment.loaded["float_onnx"] = onnx_runtime.float_file(build_task(experiment))
 
 
-def export(experiment: Experiment, name: str, store: Store) -> list[Path]:
-    """`name` is that of a stored result."""
+def export(experiment: Experiment, result: Result, store: Store) -> Iterator[tuple[Path, str | None]]:
+    """Each file, with what running it has shown."""
     task = build_task(experiment)
-    quantized, paths = ql.apply(task.model, ql.Plan.load(store.plan_path(name))), []
+    quantized = ql.apply(task.model, ql.Plan.load(store.plan_path(result["id"])))
     for kind in exports(experiment.cfg):
-        paths.append(path := store.folder / "models" / f"{name}.{kind}")
+        path = store.folder / "models" / f"{result['id']}.{kind}"
         if kind == "onnx":
-            ql.export_onnx(quantized, _example(task), path)
+            ql.export_onnx(quantized, onnx_runtime.example_of(task), path)
+            yield path, onnx_runtime.trial(task, path, experiment.loaded["float_onnx"], result)
         else:
             ql.save_quantized(quantized, path)
-    return paths
+            yield path, None
