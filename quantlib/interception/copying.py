@@ -29,9 +29,9 @@ class _DetachingCopies(TorchFunctionMode):
 
 
 @torch.inference_mode(False)
-def independent_copy(model: nn.Module) -> nn.Module:
+def independent_copy(model: nn.Module, *, but_parameters: bool = False) -> nn.Module:
     """A deep copy whose hooks and patched methods refer to the copy, where they referred to the model."""
-    copies: Copies = {}
+    copies: Copies = {id(parameter): parameter for parameter in model.parameters() if but_parameters}
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, _UNCOPYABLE):

@@ -7,11 +7,12 @@ import torch
 from torch import Tensor, nn
 
 from ..codecs.devices import is_plain
+from ..interception.copying import independent_copy
 from ..interception.dispatch import is_intercepted
 from ..interception.modules import is_gpt2_linear, linear_weight, standard_kind
 from ..interception.wrapping import wrap
 from ..plan import products
-from .layout import handed_on
+from .layout import handed_on, keep_layout_inside
 from .prepared import Prepared
 
 
@@ -48,3 +49,13 @@ def speed_up(model: nn.Module, channels_last: bool) -> None:
             wrap(module, _ChannelsLast(), innermost=True)
         elif products.ONEDNN_IS_FASTER and (standard_kind(module) == "linear" or is_gpt2_linear(module)):
             wrap(module, _linear, innermost=True)
+
+
+def sped_up(model: nn.Module, channels_last: bool) -> nn.Module:
+    """The float model on the kernels that its quantized forms have. It shares the model's parameters."""
+    if not (channels_last or products.ONEDNN_IS_FASTER):
+        return model
+    speed_up(twin := independent_copy(model, but_parameters=True), channels_last)
+    if channels_last:
+        keep_layout_inside(twin)
+    return twin

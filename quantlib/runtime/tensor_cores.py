@@ -62,9 +62,29 @@ def _fits_bfloat16(format: Format) -> bool:
     return is_in_range and values.bfloat16().float().equal(values)
 
 
+def _sums(values: Tensor, weight: Tensor, geometry: Geometry | None) -> Tensor:
+    """These two operators take their precision as an argument, where the others read it from the process."""
+    if geometry is None:
+        rows = values.reshape(-1, values.shape[-1]).bfloat16()
+        return torch.mm(rows, weight.T, out_dtype=torch.float32).view(*values.shape[:-1], -1)
+    stride, padding, dilation, groups = geometry
+    if values.ndim == 3:
+        flat = Geometry((1, *stride), (0, *padding), (1, *dilation), groups)
+        return _sums(values[:, :, None], weight[:, :, None], flat)[:, :, 0]
+    return torch.cudnn_convolution(values, weight, padding, stride, dilation, groups, False, False, True)
+
+
 @cache
 def _has_tensor_cores(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.version.hip is None and torch.cuda.get_device_capability(device) >= (8, 0)
+    """From Ampere on, and only if they give the exact sums of some bytes."""
+    if torch.version.hip or torch.cuda.get_device_capability(device) < (8, 0):
+        return False
+    image = (torch.arange(32 * 8 * 8, device=device) * 37 % 256).view(1, 32, 8, 8).float()
+    weight = (torch.arange(32 * 32 * 9, device=device) * 53 % 255 - 127).view(32, 32, 3, 3).float()
+    rows, matrix = image.view(64, 32), weight.view(-1, 32)
+    products = _sums(rows, matrix.bfloat16(), None), _sums(image, weight, Geometry((1, 1), (0, 0), (1, 1), 1))
+    exact = rows.double() @ matrix.double().T, torch.conv2d(image.double(), weight.double())
+    return all(own.double().allclose(theirs, 0, 0.5) for own, theirs in zip(products, exact, strict=True))
 
 
 class TensorCores(Simulation):
@@ -167,7 +187,7 @@ class TensorCores(Simulation):
         return self.finished(output.to(dtype), axis)
 
     def has_kernels(self, x: Tensor) -> bool:
-        return _has_tensor_cores(x.device) and (self.site.address.kind == "linear" or torch.backends.cudnn.enabled)
+        return x.is_cuda and bool(torch.backends.cudnn.enabled) and _has_tensor_cores(x.device)
 
     def product(self, x: Tensor, scale: float | Tensor, factors: Factors, bias: Tensor | None) -> Tensor | None:
         """round(x / scale) times the weight's values, times `factors.scales`, plus the bias, in float32."""
@@ -178,15 +198,6 @@ class TensorCores(Simulation):
         return sums * scales if bias is None else torch.addcmul(along(bias, axis), sums, scales)
 
     def sums(self, values: Tensor, factors: Factors) -> Tensor:
-        """These two operators take their precision as an argument, where the others read it from the process."""
-        if factors.geometry is None:
-            weight = factors.pack("bfloat16", lambda: factors.values().bfloat16())
-            rows = values.reshape(-1, values.shape[-1]).bfloat16()
-            return torch.mm(rows, weight.T, out_dtype=torch.float32).view(*values.shape[:-1], -1)
-        stride, padding, dilation, groups = factors.geometry
-        weight = factors.pack("tf32", lambda: factors.values().contiguous())
-        if is_1d := values.ndim == 3:
-            values, weight = values[:, :, None], weight[:, :, None]
-            stride, padding, dilation = (1, *stride), (0, *padding), (1, *dilation)
-        sums = torch.cudnn_convolution(values, weight, padding, stride, dilation, groups, False, False, True)
-        return sums[:, :, 0] if is_1d else sums
+        dtype = torch.float32 if factors.geometry else torch.bfloat16
+        weight = factors.pack(dtype, lambda: factors.values().to(dtype).contiguous())
+        return _sums(values, weight, factors.geometry)

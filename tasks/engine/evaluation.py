@@ -25,7 +25,7 @@ from ..task import Outcome, Task
 from .experiment import Experiment
 from .journal import Journal
 from .layers import describe_layers
-from .planning import calibration_needs, plans_for, progress
+from .planning import calibration_needs, plans_for, progress, reference_model
 from .records import plan_details, record_of
 
 _DRAWS_PER_BATCH = 1009  # more than any site makes
@@ -132,11 +132,11 @@ def outcomes_of(task: Task, models: list[nn.Module], journals: list[Journal] | N
     """Each sample's outcome under the float model, and then under each of `models`. Each of those has a journal."""
     journals = journals or [Journal() for _ in range(1 + len(models))]
     samples = task.splits.evaluation
-    groups = task.groups(samples)
+    groups, float_model = task.groups(samples), reference_model(task)
     pending = [number for number in range(len(groups)) if any(number not in own.batches for own in journals)]
     batches = zip(pending, task.batches(samples, [groups[number] for number in pending]), strict=True)
     for number, batch in progress(batches, task, "evaluating", len(groups), done=len(groups) - len(pending)):
-        reference, members = task.predict(task.model, batch), [samples[index] for index in groups[number]]
+        reference, members = task.predict(float_model, batch), [samples[index] for index in groups[number]]
         for journal, model in zip(journals, [None, *models], strict=True):
             if number not in journal.batches:
                 output = reference if model is None else task.predict(_at_batch(model, number), batch)

@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 from tqdm import tqdm
 
 import quantlib as ql
 from quantlib.recipes import Recipe
+from quantlib.runtime.floats import sped_up
 
 from ..task import Task
 
@@ -31,11 +33,24 @@ def progress(items: Any, task: Task, doing: str, total: int | None = None, done:
     return tqdm(items, f"{task.cfg.model.label}: {doing}", total, leave=False, disable=None, initial=done)
 
 
+def _first_batch(task: Task) -> Any:
+    samples = task.splits.calibration
+    return next(task.batches(samples, task.groups(samples)[:1]))
+
+
 @torch.no_grad()
 def run_once(task: Task) -> None:
     """Run the float model on one batch."""
-    samples = task.splits.calibration
-    task.calibrate_on(task.model, next(task.batches(samples, task.groups(samples)[:1])))
+    task.calibrate_on(task.model, _first_batch(task))
+
+
+def reference_model(task: Task) -> nn.Module:
+    """The float model, with the speed that owes nothing to quantization. Its BatchNorms stay apart."""
+    if task.device.type != "cpu":
+        return task.model
+    has_convolutions = any(isinstance(module, nn.Conv2d) for module in task.model.modules())
+    trial = has_convolutions and ql.calibrate(task.model, [_first_batch(task)], forward=task.calibrate_on, rows=0)
+    return sped_up(task.model, bool(trial and trial.channels_last))
 
 
 def calibration_needs(recipe: Recipe) -> tuple[tuple[str, ...], bool]:

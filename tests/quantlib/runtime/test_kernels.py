@@ -16,6 +16,8 @@ import quantlib as ql
 from quantlib.plan import products
 from quantlib.runtime import onednn
 from quantlib.runtime.applying import sites_of
+from quantlib.runtime.integer import IntegerKernels
+from quantlib.runtime.tensor_cores import TensorCores
 
 from ..support import Wrap, cnn, encoder, gpt, relative_error, run
 
@@ -118,6 +120,24 @@ def test_tensor_cores_lose_nothing_of_an_8_bit_float(kind, recipe, no_simulation
     expected = in_float64(quantized, x)
     no_simulation()
     assert relative_error(run(quantized.cuda(), x.cuda()).cpu(), expected) < 1e-6
+
+
+@pytest.mark.parametrize("kind", LAYERS)
+@pytest.mark.parametrize("recipe", ["hif8", "fp8", "int8", "e2m5"])
+def test_the_gpu_path_with_the_cpu_standing_in_for_its_two_operators(kind, recipe, no_simulation, monkeypatch):
+    def convolve(x, weight, padding, stride, dilation, groups, *_):
+        return torch.convolution(x, weight, None, stride, padding, dilation, False, [0] * len(stride), groups)
+
+    make, shape = LAYERS[kind]
+    quantized = ql.quantize(make(), [x := torch.randn(shape) ** 3], recipe)
+    expected = in_float64(quantized, x)
+    no_simulation()
+    monkeypatch.setattr(torch, "cudnn_convolution", convolve)
+    monkeypatch.setattr(torch, "mm", lambda a, b, out_dtype: a.to(out_dtype) @ b.to(out_dtype))
+    for backend in (TensorCores, IntegerKernels):
+        monkeypatch.setattr(backend, "has_kernels", lambda *_: True)
+        monkeypatch.setattr(backend, "product", TensorCores.product)
+    assert relative_error(run(quantized, x), expected) < 1e-6
 
 
 @pytest.mark.parametrize("device", DEVICES)

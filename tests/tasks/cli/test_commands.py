@@ -97,6 +97,8 @@ def test_workers_and_batch_size_do_not_change_the_numbers(colours):
         (["formats=[int8,atuo]"], "Did you mean auto"),
         (["formats=[int8]", "format=nia"], "Leave out format="),
         (["formats=[int8,nia]", "export=onnx"], "needs one format"),
+        (["format=hif8", "export=onnx"], "runs none of the formats"),
+        (["format=int8", "export=onnx", "dtype=bfloat16"], "needs dtype=float32"),
         (["gate.update=true"], "needs gate.baseline"),
         (["gate.max_drop=-1"], "a number from 0 up"),
         (["table=table2", "gate.max_drop=1"], "not with a table"),
@@ -151,9 +153,11 @@ def test_help_describes_every_setting(capsys):
     assert all(f"{key}:" in printed for key in settings.read_yaml("config").keys() - {"defaults", "hydra"})
 
 
-def test_exports(colours):
+def test_exports(colours, capsys):
     quantlib_run(*colours, "format=int8", "export=[safetensors,onnx]")
     onnx.checker.check_model(next(Path("outputs/models").glob("*.onnx")))
+    printed = capsys.readouterr().out
+    assert "int8 (target=onnx)" in printed and "as fast as FP32" in printed and "top1 100 (simulated: 100)" in printed
     loaded = ql.load_quantized(sys.modules["colournet"].build(), next(Path("outputs/models").glob("*.safetensors")))
     assert loaded(torch.eye(3)[:, :, None, None]).argmax(1).tolist() == [2, 1, 0]
 
