@@ -92,10 +92,10 @@ def run() -> Iterator[dict[str, Any]]:
         row: dict[str, Any] = {"model": name}
         middling = scored[len(scored) // 2]
         one = middling[:1] if isinstance(middling, Tensor) else {key: x[:1] for key, x in middling.items()}
-        for size, batch in (("1", one), ("full", middling)):
+        for size, batch in (("batch 1", one), ("full batch", middling)):
             seconds = interleaved({key: partial(own.run, None, _feed(own, batch)) for key, own in sessions.items()}, 15)
-            row[f"batch {size}: over FP32"] = seconds["auto"] / seconds["fp32"]
-            row[f"batch {size}: over its fastest"] = seconds["auto"] / min(seconds[key] for key in theirs)
+            row[f"over FP32, {size}"] = round(seconds["auto"] / seconds["fp32"], 2)
+            row[f"over its fastest, {size}"] = round(seconds["auto"] / min(seconds[key] for key in theirs), 2)
         kl, best = _kl(sessions["auto"], scored, reference), min(kls, key=kls.__getitem__)
-        is_fast = all(value <= 1.1 for key, value in row.items() if key.endswith("fastest"))
+        is_fast = all(value <= 1.1 for key, value in row.items() if "fastest" in key)
         yield row | {"our KL": kl, "its least KL": kls[best], "by": best, "met": is_fast and kl <= kls[best] / 2}

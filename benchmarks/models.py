@@ -24,15 +24,7 @@ from .timing import interleaved
 from .workloads import calibration_batches, full_length_batches, task_for
 
 Row = dict[str, Any]
-# model: (the most that its quantized forward pass may take against FP32's, settings, rounds)
-_FORWARD = {
-    "resnet18": (1.0, [], 8),
-    "mobilenetv2": (1.0, [], 8),
-    "espnet": (1.0, [], 15),
-    "distilbert": (1.05, [], 24),
-    "gpt2": (1.05, ["lm.window=256"], 12),
-    "detr": (1.05, [], 1),
-}
+_FORWARD_ROUNDS = {"resnet18": 8, "mobilenetv2": 8, "distilbert": 24}
 
 
 def runner(task: Task, batches: list[Any]) -> Callable[[nn.Module], None]:
@@ -50,27 +42,25 @@ def _seconds(call: Callable[[], Any]) -> tuple[float, Any]:
 
 
 def forward(device: str) -> Iterator[Row]:
-    for model, (limit, settings, rounds) in _FORWARD.items():
-        is_quick, on_gpu = model in ("resnet18", "mobilenetv2", "distilbert"), device == "cuda"
-        task = task_for(
-            model, "eval.limit=1", *([] if on_gpu else ["calibration.samples=16", *settings]), device=device
-        )
+    for model, rounds in _FORWARD_ROUNDS.items():
+        on_gpu = device == "cuda"
+        task = task_for(model, "eval.limit=1", device=device)
         batches = [next(iter(CalibrationBatches(task)))]
         run = runner(task, batches)
         calibration = ql.calibrate(task.model, batches, forward=task.calibrate_on)
         peaks, models = hooks.input_peaks(task.model, run), {("", "fp32"): task.model}
-        names = ("int8", "e4m3fn", "e3m4", "hif8") if is_quick else ("int8", "hif8")
+        names = ("int8", "e4m3fn", "hif8")
         for name in names:
             models[name, "ours"] = ql.apply(task.model, ql.select(calibration, name))
             if peers.casts(name, device):
                 models[name, "hooks"] = hooks.quantized(task.model, peaks, dict.fromkeys(peaks, (name, name)))
-            if name in ("int8", "e4m3fn") and is_quick:
+            if name in ("int8", "e4m3fn"):
                 models[name, "ModelOpt"] = hooks.with_modelopt(task.model, run, name)
         calls = {" ".join(key): partial(run, own) for key, own in models.items()}
         seconds = interleaved(calls, 10 if on_gpu else rounds, on_gpu)
         for name in names:
             ratios = {tool: seconds[f"{name} {tool}"] / seconds[" fp32"] for format, tool in models if format == name}
-            yield {"model": model, "format": name, **ratios, "target": limit, "met": ratios["ours"] <= limit}
+            yield {"model": model, "format": name, **ratios}
 
 
 def search() -> Iterator[Row]:

@@ -14,7 +14,6 @@ from ..interception.wrapping import wrap
 from ..plan import Address
 from .simulate import Simulation
 
-
 Sums = Mapping[Address, Callable[[Tensor], Tensor]]  # what rounds each addition's result
 
 
@@ -41,7 +40,7 @@ class Router(Handler):
     def other(self, frame: Frame, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         result = func(*args, **kwargs)
         address = address_of_sum(frame, func, args, kwargs) if self.sums else None
-        if address not in self.sums:
+        if address is None or address not in self.sums:
             return result
         rounded = self.sums[address](result)
         return result.copy_(rounded) if result is args[0] else rounded
@@ -50,9 +49,8 @@ class Router(Handler):
 def route(model: nn.Module, sites: Iterable[Simulation], sums: Sums | None = None) -> None:
     sums = sums or {}
     modules = dict(model.named_modules())
-    by_caller, by_method = defaultdict(list), defaultdict(list)
-    for address in sums:
-        by_caller.setdefault(address.caller or "", [])
+    by_caller = defaultdict[str, list[Simulation]](list, {address.caller or "": [] for address in sums})
+    by_method = defaultdict(list)
     for own in sites:
         for caller in own.site.callers:
             by_caller[caller].append(own)

@@ -132,7 +132,7 @@ class TensorCores(Simulation):
             return simulate()
         with torch.no_grad():
             factors = self._factors.get(weight, partial(self._factor, weight, convolution))
-            output = factors and self._output(x, factors, bias, convolution)
+            output = None if factors is None else self._output(x, factors, bias, convolution)
         if output is None:
             return simulate()
         if not needs_gradients(x, weight, bias):

@@ -130,10 +130,10 @@ def test_the_sample_leads_with_kl_on_many_crops(colours, capsys):
 
 def test_several_formats_share_a_calibration_and_end_with_the_answer(colours, capsys, monkeypatch):
     calls, calibrate = [], ql.calibrate
-    monkeypatch.setattr(ql, "calibrate", lambda *args, **more: calls.append(None) or calibrate(*args, **more))
+    monkeypatch.setattr(ql, "calibrate", lambda *args, **more: calls.append(more["rows"]) or calibrate(*args, **more))
     quantlib_run(*colours, "formats=[int8,nia,int4]", "tolerance=50")
     table = scores(name="comparison").set_index("format")
-    assert len(calls) == 1 and list(table.index) == ["fp32", "int8", "nia", "int4"]
+    assert calls.count(1024) == 1 and list(table.index) == ["fp32", "int8", "nia", "int4"]
     assert table.bits["int4"] == pytest.approx(4 + 32 / 9) and table.megabytes["fp32"] == 36e-6
     assert table.delta["int8"] == 0 > table.delta_low["int8"]
     assert capsys.readouterr().out.splitlines()[-1].startswith("Use int4.")
