@@ -74,7 +74,7 @@ def entered(name: str | None, handler: Handler | None) -> Iterator[Frame]:
 
 
 def is_intercepted() -> bool:
-    """Whether a handler waits for the running module's multiplications, which must then go through torch's functions."""
+    """Whether a handler waits to see the running module call torch's own functions."""
     return _current.frame.handler is not None
 
 
