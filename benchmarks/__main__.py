@@ -14,7 +14,7 @@ import torch
 from quantlib.files import write_text
 from quantlib_tasks.cli.process import prepare_process
 
-from . import casts, deployment, kernels, memory, models, quality, regression
+from . import casts, compressing, deployment, kernels, memory, models, quality, regression
 
 ROOT = Path(__file__).parents[1]
 
@@ -63,6 +63,7 @@ SECTIONS: dict[str, Callable[[], Any]] = {
     "forward": partial(models.forward, "cpu"),
     "kernels": partial(kernels.run, "cpu"),
     "onnx": deployment.run,
+    "llm-compressor": compressing.run,
     "search": models.search,
     "memory": memory.run,
     "row": models.row,

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 from torch import nn
 
-from quantlib_tasks.engine.evaluation import outcomes_of
 from quantlib_tasks.engine.experiment import Experiment
+from quantlib_tasks.engine.outcomes import outcomes_of
 from quantlib_tasks.engine.planning import CalibrationBatches
 from quantlib_tasks.engine.tasks import build_task
 from quantlib_tasks.settings import compose

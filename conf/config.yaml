@@ -52,7 +52,7 @@ data:
 
 weights: ${oc.env:QUANTLIB_WEIGHTS,null}  # published checkpoint files fetched by hand; null is weights/ beside data.root
 output: outputs   # the folder for results, plans and reports
-export: null      # also save the quantized model: safetensors, onnx, or a list of both
+export: null      # also save the quantized model: safetensors, onnx or compressed_tensors, or a list
 row: null         # compute only this row of a table, counted from 0
 seed: 0           # draws the calibration samples
 device: auto      # CUDA if there is one
@@ -78,6 +78,9 @@ lm:
   window: 1024   # tokens in each piece of a language model's text
   limit: null    # windows to evaluate on, in place of eval.limit
   samples: null  # windows to calibrate on, in place of calibration.samples
+  by_block: null   # keep one transformer block in memory at a time; null does so for a large model
+  tasks: null      # also score these zero-shot tasks: lm-eval's names or task files, as in lm.tasks=[piqa]
+  questions: null  # of each of those, drawn at random; null takes all
 
 # For `make finetune`.
 finetune:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .codecs import fake_quantize as fake_quantize
     from .evaluation.layers import layer_errors as layer_errors
     from .evaluation.sensitivities import sensitivity as sensitivity
+    from .export.compressed_tensors import export_compressed_tensors as export_compressed_tensors
     from .export.onnx import export_onnx as export_onnx
     from .export.packed import load_quantized as load_quantized
     from .export.packed import save_quantized as save_quantized
@@ -37,6 +38,7 @@ _HOMES = {
     "fake_quantize": "codecs",
     "layer_errors": "evaluation.layers",
     "sensitivity": "evaluation.sensitivities",
+    "export_compressed_tensors": "export.compressed_tensors",
     "export_onnx": "export.onnx",
     "load_quantized": "export.packed",
     "save_quantized": "export.packed",

@@ -49,6 +49,8 @@ class Format:
     # How many neighbours share a scale of their own, which is a power of two unless it has a format.
     block: int = 0
     block_scale_format: Format | None = None
+    # Its power of two goes up where a block's amax has a mantissa of 1.75 or more, as compressed-tensors has it.
+    block_rounds_up: bool = False
     # All of the above as text, in which NaN equals NaN.
     definition: str = field(init=False, repr=False)
 
@@ -125,7 +127,7 @@ class Format:
         """The format of a block's elements. Any other format is its own."""
         if not self.block:
             return self
-        element = replace(self, block=0, block_scale_format=None, preferred_peak=None)
+        element = replace(self, block=0, block_scale_format=None, block_rounds_up=False, preferred_peak=None)
         twins = (twin for twin in map(_named, _BLOCK_ELEMENTS) if replace(element, name=twin.name) == twin)
         return next(twins, element)
 
@@ -192,6 +194,15 @@ def integer(name: str, bits: int, *, signed: bool = True, step: float = 1.0) -> 
     """Two's complement. The most negative code is unused, which keeps the range symmetric."""
     _check_width(name, bits)
     return Format(name, _integer_values(bits, signed, step), mantissa_bits=bits, min_step=step, is_integer=True)
+
+
+@cache
+def with_every_code(format: Format) -> Format:
+    """A signed integer format whose most negative code is used too. Any other format stays as it is."""
+    if not (format.is_integer and format.has_plain_codes and format.min < 0):
+        return format
+    lowest = format.min - format.min_step
+    return replace(format, code_values=tuple(lowest if value is None else value for value in format.code_values))
 
 
 def _minifloat_magnitudes(count: int, mantissa_bits: int, min_step: float) -> list[float]:

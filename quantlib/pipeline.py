@@ -1,16 +1,23 @@
 """The steps put together: quantize a model, or compare several ways to."""
 
 import random
+import tempfile
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from itertools import chain
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from .calibration import calibrate
-from .calibration.batches import Feed, call_without_labels, check_count, limited
+from .calibration.batches import Feed, ForwardFunction, call_model, call_without_labels, check_count, limited
+from .calibration.sites import declared_head
+from .calibration.watching import Watching
 from .evaluation.answer import check_tolerance, labelled
+from .export.compressed_tensors import check_model
 from .formats import Format
 from .interception.copying import independent_copy
 from .interception.modules import eager
@@ -18,11 +25,13 @@ from .plan import Plan
 from .recipes import Recipe, get_recipe, several
 from .runtime.applying import apply, check_backend
 from .selection import check_recipe, select
+from .sequential import Stages, blocks_of, plans_by_block
 
 if TYPE_CHECKING:
     from .evaluation.comparison import Comparison
 
-_CALIBRATION_OPTIONS = ("forward", "mask", "samples", "rows", "fold")
+_CALIBRATION_OPTIONS = ("forward", "mask", "samples", "rows", "fold", "hessians")
+_LARGE = 10**8  # parameters
 
 
 def quantize(
@@ -32,19 +41,61 @@ def quantize(
     *,
     inplace: bool = False,
     backend: str | None = None,
+    by_block: bool | None = None,
     **options: Any,
 ) -> nn.Module:
-    """`calibrate`, `select` and `apply` in one, with the options of all three."""
+    """`calibrate`, `select` and `apply` in one, with the options of all three.
+
+    `by_block` calibrates and chooses a transformer block at a time, which gives the same plan in less memory. That is
+    the default for a large language model.
+    """
     feeding = {name: options.pop(name) for name in _CALIBRATION_OPTIONS if name in options}
     check_recipe(recipe := get_recipe(recipe, **options))
     check_backend(backend)
     if recipe.search == "exhaustive" and isinstance(batches, Iterator):
         raise ValueError("The exhaustive search reads the data twice: pass a list or a DataLoader, not an iterator.")
-    if recipe.reads_data_twice and isinstance(batches, Iterator):
+    if recipe.target == "vllm":
+        check_model(model)
+    model, feeding = eager(model), {"hessians": recipe.wants_hessians, **feeding}
+    if by_block and batches is None:
+        raise ValueError("by_block needs calibration batches.")
+    tries_blocks = by_block or (by_block is None and batches is not None and _is_large_language_model(model))
+    if batches is not None and (tries_blocks or (recipe.reads_data_twice and isinstance(batches, Iterator))):
         batches = list(limited(batches, feeding.get("samples")))
-    # The calibration has a copy of the model, which goes before `apply` makes another.
-    plan = select(calibrate(model, batches, seed=recipe.seed, scope=recipe.scope, **feeding), recipe, batches=batches)
+    plan = None
+    if tries_blocks:
+        # Some models pass more between their blocks than it can replay. They take the usual way, as do mistakes.
+        with suppress(*() if by_block else (Exception,)):
+            plan = _plan_by_block(model, batches, recipe, **feeding)
+    if plan is None:
+        # The calibration has a copy of the model, which goes before `apply` makes another.
+        plan = select(
+            calibrate(model, batches, seed=recipe.seed, scope=recipe.scope, **feeding), recipe, batches=batches
+        )
     return apply(model, plan, inplace=inplace, backend=backend)
+
+
+def _is_large_language_model(model: nn.Module) -> bool:
+    is_large = sum(parameter.numel() for parameter in model.parameters()) >= _LARGE
+    return is_large and declared_head(model) is not None and bool(blocks_of(model))
+
+
+def _plan_by_block(
+    model: nn.Module,
+    batches: Any,
+    recipe: Recipe,
+    forward: ForwardFunction | None = None,
+    mask: Any = Feed.mask,
+    samples: int | None = None,
+    **options: Any,
+) -> Plan:
+    watching = Watching(
+        feed=Feed(forward or call_model, mask, samples), scope=recipe.scope, seed=recipe.seed, **options
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        [(plan, _)] = plans_by_block(Stages(model), batches, [recipe], watching, Path(folder))
+        sites = (site if site.codes is None else replace(site, codes=site.codes.to("cpu")) for site in plan.sites)
+        return replace(plan, sites=tuple(sites))
 
 
 def compare(
@@ -98,5 +149,6 @@ def _plans(model: nn.Module, recipes: list[Recipe], batches: Any, repeat: int, f
     if repeat:
         batches = random.Random(repeat).choices(batches, k=len(batches))
     scope = {name for recipe in recipes for name in recipe.scope}
+    feeding = {"hessians": any(recipe.wants_hessians for recipe in recipes), **feeding}
     calibration = calibrate(model, batches, seed=recipes[0].seed + repeat, scope=scope, **feeding)
     return [select(calibration, recipe, batches=batches) for recipe in recipes]

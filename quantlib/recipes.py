@@ -9,8 +9,8 @@ from typing import Any
 from .errors import unknown
 from .formats import FORMAT_NAMES, Format, get_format
 
-SCOPES = ("attention", "extra")
-TARGETS = ("onnx", "tensorrt")
+SCOPES = ("attention", "extra", "kv_cache")
+TARGETS = ("onnx", "tensorrt", "vllm")
 _KINDS_OF_VALUE: dict[Any, str] = {
     bool: "true or false",
     bool | None: "true or false",
@@ -48,7 +48,7 @@ class Recipe:
     bias_correction: bool = _option(False, "Add the mean output error to the bias")
     rounding: str = _option("nearest", "How values are rounded", choices=("nearest", "stochastic"))
     seed: int = _option(0, "For stochastic rounding")
-    scope: tuple[str, ...] = _option((), "More sites to quantize: attention, extra", whole_model=True)
+    scope: tuple[str, ...] = _option((), "More sites to quantize: attention, extra, kv_cache", whole_model=True)
     include: tuple[str, ...] = _option((), "Globs of the only layers to quantize", whole_model=True)
     exclude: tuple[str, ...] = _option((), "Globs of layers to leave in float", whole_model=True)
     overrides: Mapping[str, Any] = _option({}, "From a glob to a recipe, or to changed options", whole_model=True)
@@ -95,6 +95,15 @@ class Recipe:
         return not any(variant.weight_formats for variant in self.variants())
 
     @property
+    def patterns(self) -> tuple[str, ...]:
+        return *self.include, *self.exclude, *map(str, self.overrides)
+
+    @property
+    def wants_hessians(self) -> bool:
+        """Below 8 bits, GPTQ gains much from all of a layer's input rows over a sample of them."""
+        return any(own.compensation and format.bits < 8 for own in self.variants() for format in own.weight_formats)
+
+    @property
     def reads_data_twice(self) -> bool:
         return self.search == "exhaustive" or self.target == "onnx"
 
@@ -119,6 +128,8 @@ class Recipe:
         """For a language model's head, which `for_layer` covers. Naming it in full counts as asking for it."""
         if layer in (*self.include, *self.overrides):
             return True
+        if self.target == "vllm":
+            return False
         own = self.for_layer(layer) or self
         for wish in (self.quantize_head, own.quantize_head):
             if wish is not None:
@@ -201,7 +212,14 @@ RECIPES = {
         Recipe("w4a8", _ALL, _formats("int4 e1m2fn e2m1fn e3m0fn"), weight_scale="clip"),
         Recipe("fp8", _formats("e4m3fn"), per_channel=True, per_token=True, quantize_head=False),
         Recipe("w8a8", _formats("int8"), per_channel=True, per_token=True, quantize_head=False),
-        Recipe("w4a16", weight_candidates=_formats("int4"), group_size=128, compensation=True, quantize_head=False),
+        Recipe(
+            "w4a16",
+            weight_candidates=_formats("int4"),
+            weight_scale="clip",
+            group_size=128,
+            compensation=True,
+            quantize_head=False,
+        ),
         Recipe("hif8_cast", _HIF8, input_scale="one", quantize_head=False),
         Recipe("hif8_quantile", _HIF8, input_scale="moving_average", quantize_head=False),
         Recipe("hif8_ofmr", _HIF8, input_scale="ofmr", weight_scale="ofmr"),

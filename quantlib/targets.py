@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from .formats import Format, get_format
+from . import vllm
+from .formats import Format, get_format, with_every_code
 from .recipes import Recipe
 
 INT8, UINT8 = get_format("int8"), get_format("uint8")
@@ -14,7 +15,7 @@ INT8_REDUCED = replace(
     code_values=tuple(None if value is None or abs(value) > 64 else value for value in INT8.code_values),
 )
 # QuantizeLinear reaches -128.
-INT8_FULL = replace(INT8, name="int8_full", code_values=(*range(128), *range(-128, 0)))
+INT8_FULL = replace(with_every_code(INT8), name="int8_full")
 # Each has the codes of the ONNX type that it names, and is clipped first where its range is narrower.
 ONNX_TYPES = {
     **dict.fromkeys((INT8, INT8_REDUCED, INT8_FULL), "int8"),
@@ -22,6 +23,8 @@ ONNX_TYPES = {
     **dict.fromkeys(map(get_format, ("e4m3fn", "e4m3", "e4m3_ieee")), "float8_e4m3fn"),
     **dict.fromkeys(map(get_format, ("e5m2", "e5m2_ieee")), "float8_e5m2"),
 }
+_VLLM_FLOATS = tuple(map(get_format, ("e4m3fn", "mxfp8", "mxfp4", "nvfp4")))
+_VLLM_INTEGERS = tuple(get_format(f"int{bits}") for bits in range(2, 9))
 
 
 def _among(formats: tuple[Format, ...], known: Iterable[Format], recipe: Recipe, target: str) -> tuple[Format, ...]:
@@ -72,7 +75,33 @@ def _tensorrt(recipe: Recipe) -> Recipe:
     return replace(own, candidates=(INT8_FULL,)) if has_integer_kernels(own) else own
 
 
-_RESTRICTIONS: dict[str, Callable[[Recipe], Recipe]] = {"onnx": _onnx_runtime, "tensorrt": _tensorrt}
+def _vllm(recipe: Recipe) -> Recipe:
+    """Both sides have the same format, unless the inputs stay in float."""
+    _refuse(recipe, "vllm", "rounding", "input_zero_point")
+    if set(recipe.scope) - {"kv_cache"} or recipe.quantize_head:
+        raise ValueError("target=vllm leaves the head in float, and has no scope but kv_cache.")
+    if recipe.group_size not in (0, *vllm.GROUP_SIZES):
+        raise ValueError(f"target=vllm takes a group_size of 32, 64 or 128, not {recipe.group_size}.")
+    if recipe.candidates:
+        _refuse(recipe, "vllm with quantized inputs", "group_size", "weight_zero_point")
+        shared = [format for format in recipe.weight_formats if format in recipe.candidates]
+        known = [format for format in shared if format in (INT8, *_VLLM_FLOATS)]
+    else:
+        known = [*_VLLM_INTEGERS, *(own for own in _VLLM_FLOATS if own.block or not recipe.group_size)]
+    formats = _among(recipe.weight_formats, known, recipe, "vllm")
+    if recipe.per_token and any(format.block for format in formats):
+        raise ValueError("target=vllm cannot run per_token in a block format.")
+    formats = tuple(replace(own, block_rounds_up=True) if own.name.startswith("mx") else own for own in formats)
+    return replace(
+        _without(recipe, "vllm", "exact_pixels"),
+        target="vllm",
+        candidates=formats if recipe.candidates else (),
+        weight_candidates=formats,
+        per_channel=recipe.per_channel or not recipe.candidates,
+    )
+
+
+_RESTRICTIONS: dict[str, Callable[[Recipe], Recipe]] = {"onnx": _onnx_runtime, "tensorrt": _tensorrt, "vllm": _vllm}
 
 
 def has_integer_kernels(restricted: Recipe) -> bool:

@@ -14,13 +14,16 @@ from quantlib.evaluation.intervals import Scores
 from quantlib.evaluation.outputs import distances, fidelity, parts_of
 
 from .data.splits import Sample, Splits, draw
-from .models import hf
+from .models import hf, streaming
 from .models.checkpoints import Checkpoint
+from .settings import exports
 from .task import Outcome, Task, column
 from .text import TextTask
 
 _SAMPLE_WINDOW = 64
 _MASK_EVERY = 5
+_USUAL_POSITIONS = 2048
+_LARGE_BYTES = 1 << 30
 _TOKENS_AT_ONCE = 16  # keeps the vocabulary-sized temporaries in cache
 
 
@@ -68,11 +71,12 @@ class Perplexity(Task):
 
     def __init__(self, cfg: DictConfig, checkpoint: Checkpoint, splits: Splits, device: torch.device) -> None:
         super().__init__(cfg, checkpoint, splits, device)
-        model = hf.build(transformers.AutoModelForCausalLM, checkpoint, dtype=self.dtype)
-        tokenizer = hf.tokenizer(checkpoint)
+        empty = streaming.skeleton(checkpoint, self.dtype)
+        tokenizer = self.tokenizer = hf.tokenizer(checkpoint)
         window = min(cfg.lm.window, _SAMPLE_WINDOW) if splits.name == "sample" else cfg.lm.window
-        if window > (longest := getattr(model.config, "max_position_embeddings", window)):
-            raise ValueError(f"lm.window={window} is longer than the {longest} positions that this model has.")
+        self.longest: int = getattr(empty.config, "max_position_embeddings", max(window, _USUAL_POSITIONS))
+        if window > self.longest:
+            raise ValueError(f"lm.window={window} is longer than the {self.longest} positions that this model has.")
         splits = hf.with_chats_rendered(splits, tokenizer)
         _, calibration_tokens = _tokenize(tokenizer, splits.calibration[0].input)
         opening, tokens = _tokenize(tokenizer, splits.evaluation[0].input)
@@ -90,7 +94,24 @@ class Perplexity(Task):
         if opening:
             self.protocol["each_window_opens_with"] = tokenizer.convert_ids_to_tokens(opening)
         self.prepare = _stack
-        self.use(model)
+        if self._goes_by_block(checkpoint, empty):
+            self.stages = streaming.stages_of(checkpoint, empty, self.dtype, device)
+            self.model = self.stages.model
+        else:
+            self.use(hf.build(transformers.AutoModelForCausalLM, checkpoint, dtype=self.dtype))
+
+    def _goes_by_block(self, checkpoint: Checkpoint, empty: nn.Module) -> bool:
+        wish, needs_whole = self.cfg.lm.by_block, {*exports(self.cfg)} - {"compressed_tensors"}
+        is_possible = streaming.can_stream(checkpoint, empty) and not needs_whole
+        if wish and not is_possible:
+            raise ValueError(
+                "lm.by_block needs a safetensors checkpoint with one list of blocks, and no export but "
+                "compressed_tensors."
+            )
+        is_on_gpu = self.device.type == "cuda"
+        room = torch.cuda.get_device_properties(self.device).total_memory / 6 if is_on_gpu else _LARGE_BYTES
+        is_large = sum(parameter.nbytes for parameter in empty.parameters()) > room
+        return is_possible and is_large if wish is None else wish
 
     def predict(self, model: nn.Module, batch: Tensor) -> Tensor:
         return model(input_ids=batch, use_cache=False).logits

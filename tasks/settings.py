@@ -24,6 +24,7 @@ _CHOICES = {
     "dtype": ("float32", "float16", "bfloat16"),
     "model.library": ("timm", "transformers", "openmmlab", "custom"),
     "model.task": (None, *TASKS),
+    "lm.by_block": (None, True, False),
     "search": ("sampled", "exhaustive"),
 }
 # key: (least, most, whether null is allowed)
@@ -40,10 +41,12 @@ _COUNTS = {
     "glue.length": (4, 2**20, True),
     "lm.limit": (1, 10**9, True),
     "lm.samples": (1, 10**7, True),
+    "lm.questions": (1, 10**9, True),
     "lm.window": (2, 2**20, False),
 }
 DEFAULT_MODEL = "resnet18"
-EXPORTS = ("safetensors", "onnx")
+EXPORTS = ("safetensors", "onnx", "compressed_tensors")
+_TARGETS = {"onnx": "onnx", "compressed_tensors": "vllm"}  # by export
 
 
 @cache
@@ -92,12 +95,16 @@ def check(cfg: DictConfig) -> None:
 def _check_choices(cfg: DictConfig) -> None:
     for key, choices in _CHOICES.items():
         if (value := OmegaConf.select(cfg, key)) not in choices:
-            raise unknown(key, value, filter(None, choices))
+            raise unknown(key, value, [str(own) for own in choices if own is not None])
     if not re.fullmatch(r"auto|cpu|(cuda|mps|xpu)(:\d+)?", str(cfg.device)):
         raise unknown("device", cfg.device, ("auto", "cpu", "cuda", "cuda:0", "mps", "xpu"))
     for kind in exports(cfg):
         if kind not in EXPORTS:
             raise unknown("export", kind, EXPORTS)
+    if _TARGETS.keys() <= set(exports(cfg)):
+        raise ValueError("onnx and compressed_tensors need different plans. Export them in two runs.")
+    if not (cfg.lm.tasks is None or OmegaConf.is_list(cfg.lm.tasks)):
+        raise ValueError(f"lm.tasks must be a list in brackets, as in lm.tasks=[{cfg.lm.tasks}].")
     labels = cfg.model.labels
     if not OmegaConf.is_list(labels) and labels not in (None, "sorted", "numbers"):
         raise ValueError(f"model.labels must be a list of names in brackets, sorted or numbers, not {labels!r}.")
@@ -147,8 +154,8 @@ def recipe_from(cfg: DictConfig, column: str | Mapping[str, Any] | None = None) 
     named = get_recipe(options.pop("name"))
     if named.is_float:
         return named
-    if "onnx" in exports(cfg):
-        options.setdefault("target", "onnx")
+    for kind in set(exports(cfg)) & _TARGETS.keys():
+        options.setdefault("target", _TARGETS[kind])
     recipe = get_recipe(named, **{"search": cfg.search, **options})
     is_random = any(variant.rounding == "stochastic" for variant in recipe.variants())
     return get_recipe(recipe, seed=cfg.seed) if is_random else recipe

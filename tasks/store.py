@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from quantlib.files import write_text
+from quantlib.recipes import several
 
 from . import digests
 
@@ -91,8 +92,8 @@ class Store:
         if before is not None and before != path.read_bytes():
             (kept := path.with_name(f"{name}.replaced-{time.time_ns()}.json")).write_bytes(before)
             print(f"The plan that was in {path.name} is now {kept}.", file=sys.stderr)
-        filenames = path.name, json.loads(path.read_bytes()).get("tensors")
-        return {filename: digests.of_files([path.with_name(filename)]) for filename in filenames if filename}
+        filenames = path.name, *several(json.loads(path.read_bytes()).get("tensors", ()))
+        return {filename: digests.of_files([path.with_name(filename)]) for filename in filenames}
 
     def named(self, prefix: str = "") -> list[Result]:
         """The results whose names start with `prefix`, the most recently used last."""

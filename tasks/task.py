@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from quantlib.evaluation.intervals import Scores
+from quantlib.sequential import Stages
 
 from .data.splits import Sample, Splits
 from .models.checkpoints import Checkpoint
@@ -37,6 +38,8 @@ class Task(ABC):
     # The default batch sizes on the CPU, where large batches cost page faults, and on other devices.
     batch_sizes = (1, 1)
     decodes_images = True
+    # For a model that runs block by block. The blocks of `model` then have no weights.
+    stages: Stages | None = None
 
     def __init__(self, cfg: DictConfig, checkpoint: Checkpoint, splits: Splits, device: torch.device) -> None:
         self.cfg, self.splits, self.device = cfg, splits, device

@@ -10,13 +10,15 @@ from torch import nn
 
 from ..interception.copying import independent_copy
 from ..interception.folding import folded_parameters
-from ..interception.modules import eager, fingerprint
+from ..interception.modules import eager, fingerprint, model_type_of
 from ..plan import Site
 from ..recipes import checked_scope
-from .batches import Feed, ForwardFunction, MaskFunction, call_model, check_count, limited
+from .batches import Feed, ForwardFunction, MaskFunction, call_model, limited
 from .sites import language_heads, layer_name, sites_by_type
 from .statistics import SiteStatistics
-from .watching import CHANGING_WEIGHT, Watcher
+from .watching import CHANGING_WEIGHT, Watcher, Watching
+
+NEVER_REACHED = "calibration never reached it"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -25,6 +27,7 @@ class Calibration:
     skipped: Mapping[str, str] = field(default_factory=dict)  # layer: why it cannot be quantized
     heads: tuple[str, ...] = ()  # a language model's output layers
     fingerprint: str
+    model_type: str = ""
     scope: tuple[str, ...] = ()
     folds: dict[str, str] = field(default_factory=dict)
     channels_last: bool = False
@@ -33,9 +36,6 @@ class Calibration:
     watcher: Watcher | None = None  # the exhaustive search runs its model again
 
     def __post_init__(self) -> None:
-        if not self.sites:
-            reasons = "".join(f" {layer!r}: {reason}." for layer, reason in list(self.skipped.items())[:3])
-            raise ValueError(f"No convolution or linear layer was found to quantize.{reasons}")
         for layer, seen in self.sites.items():
             if seen.weight is not None and not all(map(math.isfinite, (seen.weight.min(), seen.weight.max()))):
                 raise ValueError(f"The weight of layer {layer!r} holds NaN or Inf.")
@@ -57,35 +57,51 @@ def calibrate(
     seed: int = 0,
     scope: str | Iterable[str] = (),
     fold: bool = True,
+    hessians: bool = False,
 ) -> Calibration:
     """Run a copy of `model` in evaluation mode, and record what reaches each site.
 
     A batch is a tensor, a tuple of arguments or a mapping of keywords; `forward(model, batch)` covers anything else.
     `mask` is a key or a function of the batch, whose (batch, positions) result is 0 at padding. `samples` stops the
-    pass at exactly that many. Each layer keeps up to `rows` input rows for the searches. With `batches=None`, sites
-    are found from the modules alone and nothing is folded.
+    pass at exactly that many. Each layer keeps up to `rows` input rows for the searches. With `hessians`, GPTQ
+    below 8 bits gets the products of all of a linear layer's rows. With `batches=None`, sites are found from the
+    modules alone and nothing is folded.
     """
-    check_count("rows", rows, least=0)
-    check_count("seed", seed, least=0)
-    model, scope, feed = eager(model), checked_scope(scope), Feed(forward or call_model, mask, samples)
-    identity = fingerprint(model)
+    feed = Feed(forward or call_model, mask, samples)
+    options = Watching(feed=feed, scope=checked_scope(scope), rows=rows, seed=seed, fold=fold, hessians=hessians)
+    identity = fingerprint(model := eager(model))
     model = independent_copy(model)
     if batches is None:
         sites = {seen.site.layer: seen for seen in sites_by_type(model)}
-        return Calibration(sites=sites, heads=_heads(model, sites), fingerprint=identity)
-    watcher = Watcher(model, feed, scope, rows, seed)
-    for batch in limited(batches, samples):
+        found = Calibration(sites=sites, heads=_heads(model, sites), fingerprint=identity)
+    else:
+        found = observe(model, batches, options, identity)
+    if not found.sites:
+        reasons = "".join(f" {layer!r}: {reason}." for layer, reason in list(found.skipped.items())[:3])
+        raise ValueError(f"No convolution or linear layer was found to quantize.{reasons}")
+    return found
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def observe(
+    model: nn.Module, batches: Iterable[Any], options: Watching, identity: str, turns: Iterable[str] = ()
+) -> Calibration:
+    """It takes `model` over."""
+    watcher = Watcher(model, options, turns)
+    for batch in limited(batches, options.feed.samples):
         watcher.run(batch)
     if not watcher.samples:
         raise ValueError("There is no calibration data: the batches are empty.")
-    folds = watcher.folding.folds() if fold else {}
+    folds = watcher.folding.folds() if options.fold else {}
     sites, skipped = _summarise(watcher, folds)
     return Calibration(
         sites=sites,
-        skipped=skipped | dict.fromkeys(_unreached(watcher), "calibration never reached it"),
+        skipped=skipped | dict.fromkeys(_unreached(watcher), NEVER_REACHED),
         heads=_heads(model, sites),
         fingerprint=identity,
-        scope=scope,
+        model_type=model_type_of(model),
+        scope=options.scope,
         folds=folds,
         channels_last=watcher.allows_channels_last,
         samples=watcher.samples,
@@ -131,6 +147,7 @@ def _summarise(watcher: Watcher, folds: Mapping[str, str]) -> tuple[dict[str, Si
             input=input,
             other=others[0] if others else None,
             rows=observer.sampler.rows() if observer.sampler else None,
+            moments=observer.moments,
             is_constant=address.parameter is not None and address.parameter not in rewritten,
         )
     return sites, skipped

@@ -73,7 +73,7 @@ def sites_by_type(model: nn.Module) -> Iterator[SiteStatistics]:
 
 def language_heads(model: nn.Module, sites: Sequence[Site]) -> tuple[str, ...]:
     """The layers that score each token of the vocabulary: those that the model names, or else a last one that fits."""
-    declared = {id(head) for module in model.modules() if (head := _declared_head(module)) is not None}
+    declared = {id(head) for module in model.modules() if (head := declared_head(module)) is not None}
     names = {name for name, module in model.named_modules() if id(module) in declared}
     linear = [site for site in sites if site.address.kind == "linear"]
     if heads := tuple(site.layer for site in linear if site.layer in names):
@@ -82,7 +82,7 @@ def language_heads(model: nn.Module, sites: Sequence[Site]) -> tuple[str, ...]:
     return tuple(site.layer for site in linear[-1:] if sizes and site.outputs == max(sizes))
 
 
-def _declared_head(module: nn.Module) -> nn.Module | None:
+def declared_head(module: nn.Module) -> nn.Module | None:
     """As transformers' models have it."""
     if not hasattr(type(module), "get_output_embeddings"):
         return None

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..plan import Site
 from ..plan.matrices import to_matrix
+from .moments import Moments
 from .observers import Distribution, Observer
 from .sampling import Patches, Rows, RowSampler
 
@@ -22,6 +23,7 @@ class SiteStatistics:
     input: Distribution | None = field(default=None, repr=False)
     other: Distribution | None = field(default=None, repr=False)  # a product's second factor
     rows: Rows | None = field(default=None, repr=False)
+    moments: Moments | None = field(default=None, repr=False)
     is_constant: bool = True  # the weight is a parameter that the model leaves as it is
 
     def matrix(self) -> Tensor:
@@ -43,6 +45,7 @@ class SiteObserver:
     obstacle: str | None = None  # why it cannot be quantized
     factors: list[Observer] = field(default_factory=list)
     sampler: RowSampler | None = None
+    moments: Moments | None = None
 
     def add(self, factors: list[Tensor], batch: int, is_one_sample: bool) -> None:
         """Each factor that is an activation, as (positions, channels)."""

@@ -2,10 +2,12 @@
 
 import weakref
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
+import xxhash
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -18,7 +20,8 @@ from ..interception.wrapping import replace_outermost, wrap
 from ..plan import Address
 from ..plan.sites import SOFTMAX_MASK
 from . import counting
-from .batches import Feed, size_of
+from .batches import Feed, check_count, size_of
+from .moments import Moments
 from .padding import Padding
 from .parameters import ParameterUses
 from .sampling import Patches, RowSampler
@@ -32,11 +35,28 @@ _POOLS = [getattr(nn, f"{kind}Pool{rank}d") for kind in ("Max", "Avg", "Adaptive
 _EXTRA_MODULES = (nn.ReLU, nn.ReLU6, nn.Sigmoid, nn.Softmax, *_POOLS)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Watching:
+    """The options of `calibrate`."""
+
+    feed: Feed
+    scope: tuple[str, ...] = ()
+    rows: int = 1024
+    seed: int = 0
+    fold: bool = True
+    hessians: bool = False
+
+    def __post_init__(self) -> None:
+        check_count("rows", self.rows, least=0)
+        check_count("seed", self.seed, least=0)
+
+
 class Watcher(Handler):
     """Takes over a model of its own, and runs it unfolded, in evaluation mode."""
 
-    def __init__(self, model: nn.Module, feed: Feed, scope: Iterable[str], rows: int, seed: int) -> None:
-        self.model, self.feed, self.modules = model.eval(), feed, dict(model.named_modules())
+    def __init__(self, model: nn.Module, options: Watching, turns: Iterable[str] = ()) -> None:
+        """`turns` are those of an earlier stage of the same model."""
+        self.model, self.feed, self.modules = model.eval(), options.feed, dict(model.named_modules())
         close_fast_paths(model)
         convolutions = [own for own in model.modules() if isinstance(own, nn.Conv2d) and standard_kind(own)]
         for convolution in convolutions:
@@ -46,10 +66,12 @@ class Watcher(Handler):
         self.parameters, self.folding = ParameterUses(self.modules), FoldFinder(self.modules)
         for name, module in self.modules.items():
             wrap(module, Watch(name, weakref.proxy(self)))  # a cycle would keep the model's copy in memory
-        self.opens_attention, self._watches_extra = "attention" in scope, "extra" in scope
+        self.opens_attention = not {"attention", "kv_cache"}.isdisjoint(options.scope)
+        self._watches_extra = "extra" in options.scope
         self.sites: dict[Address, SiteObserver] = {}
         self.samples, self._batches = 0, 0
-        self._rows, self._seed, self._samplers = rows, seed, 0
+        self.turns = list(turns)  # the layers that the first batch reaches, in order
+        self._options, self._last_moments = options, list[Moments]()
         self._padding, self._is_one_sample = Padding(None), False
         self._listener: Callable[[Address, Patches], None] | None = None
 
@@ -131,11 +153,25 @@ class Watcher(Handler):
         self._note_weight(site, address, call, outputs=output.shape[call.channel_axis])
         if self._listener and len(pixels):
             self._listener(address, patches)
-        if self._observe(site, pixels) and self._rows:
-            if site.sampler is None:
-                site.sampler = RowSampler(self._rows, (self._seed, self._samplers))
-                self._samplers += 1
+        if not self._observe(site, pixels):
+            return
+        if self._options.rows:
+            site.sampler = site.sampler or RowSampler(self._options.rows, (self._options.seed, self._turn(site.layer)))
             site.sample(patches, is_tokens=call.kind == "linear")
+        # A mixture's experts are too many, and each sees few rows.
+        if self._options.hessians and call.kind == "linear" and not address.is_stacked:
+            shared = (own for own in self._last_moments if own.has_seen(call.input))
+            site.moments = site.moments or next(shared, None) or Moments(pixels)
+            site.moments.add(call.input, pixels)
+            self._last_moments = [site.moments]
+
+    def _turn(self, layer: str) -> int:
+        """It seeds the layer's sample, and is the same whether the model runs whole or block by block."""
+        if self._batches:
+            return xxhash.xxh32_intdigest(layer.encode())
+        if layer not in self.turns:
+            self.turns.append(layer)
+        return self.turns.index(layer)
 
     def _note_weight(self, site: SiteObserver, address: Address, call: Call, outputs: int) -> None:
         if site.weight is not None:

@@ -30,6 +30,8 @@ def is_plain(x: Tensor) -> bool:
 
 @cache
 def _has_kernels(format: Format, for_codes: bool) -> bool:
+    if format.block_rounds_up:
+        return False
     if scales := format.block_scale_format:
         is_minifloat = scales.has_plain_codes and not (scales.is_integer or scales.flush_below)
         if not is_minifloat or rule.grid_flags(scales)[-2:] != rule.SCALE_FLAGS[-2:]:

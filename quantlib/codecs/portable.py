@@ -51,6 +51,8 @@ def block_scales(split: Tensor, format: Format, tensor_scale: float | Tensor | N
     target = scale_for(format.target, split)
     peaks = split.abs().nan_to_num(0, 0).amax(-1, keepdim=True).to(target.dtype)
     grid = grid_for(format, peaks)
+    if format.block_rounds_up:
+        peaks = peaks.where(peaks.frexp().mantissa < 0.875, 1.5 * peaks).nan_to_num()
     if format.block_scale_format is None:
         return rule.block_scale(peaks, grid, None, None)
     if tensor_scale is None:

@@ -14,6 +14,7 @@ from ..interception.copying import independent_copy
 from ..interception.modules import eager, holder
 from ..plan import Plan, QuantizedWeight, Site, storage
 from ..plan.migrations import VERSION, migrated_model
+from ..plan.packing import in_memory
 from ..plan.schema import READ_ERRORS
 from ..runtime.applying import check_backend, owned_parameters, plan_of, rebuild, sites_of
 
@@ -48,8 +49,9 @@ def save_quantized(quantized: nn.Module, path: str | Path) -> None:
             packed_types[name] = str(state.pop(name).dtype).removeprefix("torch.")
     extra = {name: _as_json(name, state.pop(name)) for name, x in list(state.items()) if not isinstance(x, Tensor)}
     first_names: dict[tuple[object, ...], str] = {}
-    names = {name: first_names.setdefault(_identity(x), name) for name, x in state.items()}
+    names = {name: first_names.setdefault(identity_of(x), name) for name, x in state.items()}
     data, tensors = plan.to_data()
+    tensors = {name: in_memory(x) for name, x in tensors.items()}
     tensors |= writer.tensors | {f"state.{name}": state[name] for name in names.values()}
     header = {"quantlib_packed": VERSION, "plan": data, "formats": writer.definitions(), "weights": weights}
     header |= {"packed": packed_types, "state": names, "extra": extra}
@@ -59,7 +61,7 @@ def save_quantized(quantized: nn.Module, path: str | Path) -> None:
         )
 
 
-def _identity(x: Tensor) -> tuple[object, ...]:
+def identity_of(x: Tensor) -> tuple[object, ...]:
     """Equal for tied tensors."""
     return x.data_ptr(), x.shape, x.stride(), x.dtype
 

@@ -29,9 +29,12 @@ class _DetachingCopies(TorchFunctionMode):
 
 
 @torch.inference_mode(False)
-def independent_copy(model: nn.Module, *, but_parameters: bool = False) -> nn.Module:
-    """A deep copy whose hooks and patched methods refer to the copy, where they referred to the model."""
-    copies: Copies = {id(parameter): parameter for parameter in model.parameters() if but_parameters}
+def independent_copy(model: nn.Module, given: Copies | None = None) -> nn.Module:
+    """A deep copy whose hooks and patched methods refer to the copy, where they referred to the model.
+
+    `given` has what takes the place of some of the model's objects, which are then not copied.
+    """
+    copies: Copies = dict(given or {})
     for module in model.modules():
         for value in vars(module).values():
             if isinstance(value, _UNCOPYABLE):

@@ -1,5 +1,6 @@
 """Identify eager modules, and replace their parameters."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -83,12 +84,18 @@ def set_parameter(module: nn.Module, name: str, values: Tensor) -> None:
     setattr(module, name, nn.Parameter(values.detach().to(like.dtype), like.requires_grad))
 
 
-def fingerprint(model: nn.Module) -> str:
-    """A digest of the state dict. It is the same on every device."""
+def model_type_of(model: nn.Module) -> str:
+    """The architecture's name in transformers, or else nothing."""
+    return str(getattr(getattr(model, "config", None), "model_type", ""))
+
+
+def fingerprint(model: nn.Module, load: Callable[[str], Tensor] | None = None) -> str:
+    """A digest of the state dict. It is the same on every device. `load` gives the tensors on the meta device."""
     digest = xxhash.xxh3_64()
     for name, tensor in model.state_dict().items():
         if isinstance(tensor, Tensor):
             digest.update(f"{name}{tuple(tensor.shape)}".encode())
+            tensor = load(name) if load and tensor.is_meta else tensor
             if tensor.is_meta:
                 raise ValueError(f"{name} is on the meta device. Load the whole model into memory.")
             if tensor.numel():

@@ -14,7 +14,8 @@ from ..formats import BLOCK_FORMAT_NAMES, Format, get_format, integer
 
 # A channel is an output channel of a weight, a token is a row of an input, and a group runs along the summed axis.
 Granularity = Literal["tensor", "channel", "token", "group"]
-_SCALE_BITS = {"float32": 32, "bfloat16": 16, "e8m0": 8}
+POWERS_OF_TWO = ("e8m0", "e8m0_rounded")
+_SCALE_BITS = {"float32": 32, "bfloat16": 16, "e8m0": 8, "e8m0_rounded": 8}
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -27,7 +28,7 @@ class Quantization:
     # A number for the tensor, one per output channel, or (groups, outputs, groups in a row) for a weight's groups.
     # None is dynamic: each tensor that is rounded gives its own.
     scale: float | Tensor | None = None
-    scale_format: str | Format = "float32"  # or "bfloat16"; "e8m0", a power of two; or a minifloat
+    scale_format: str | Format = "float32"  # or "bfloat16"; "e8m0" or "e8m0_rounded"; or a minifloat
     tensor_scale: float | None = None  # the unit of scales that are minifloats; None is dynamic
     is_asymmetric: bool = False
     zero_point: int | Tensor | None = None  # shaped like the scale
@@ -37,7 +38,7 @@ class Quantization:
     def __post_init__(self) -> None:
         self._check()
         grid = self.format
-        if self.scale_format == "e8m0" or isinstance(self.scale_format, Format):
+        if self.scale_format in POWERS_OF_TWO or isinstance(self.scale_format, Format):
             grid = _in_blocks(self.format, self.group_size, self.scale_format)
         elif isinstance(self.zero_point, int):
             grid = shifted(self.format, self.zero_point)
@@ -62,7 +63,7 @@ class Quantization:
             format=format.element,
             granularity="group",
             group_size=format.block,
-            scale_format=format.block_scale_format or "e8m0",
+            scale_format=format.block_scale_format or POWERS_OF_TWO[format.block_rounds_up],
             tensor_scale=tensor_scale,
         )
 
@@ -92,7 +93,7 @@ class Quantization:
         high = finite.amax(-1, keepdim=True).float().clamp(min=0)
         scale = scale_from(high - low if self.is_asymmetric else high.maximum(-low), self.format)
         if self.scale_format == "bfloat16":
-            scale = scale.clamp(min=torch.finfo(torch.bfloat16).tiny).bfloat16().float()
+            scale = in_bfloat16(scale)
         return scale, (-low / scale).round().clamp(max=self.format.max) if self.is_asymmetric else None
 
     def round_at(
@@ -129,6 +130,10 @@ def scale_from(top: Tensor, format: Format) -> Tensor:
     return torch.where(top > 0, scale.clamp(min=2.0**-149), 1.0)
 
 
+def in_bfloat16(scale: Tensor) -> Tensor:
+    return scale.clamp(min=torch.finfo(torch.bfloat16).tiny).bfloat16().float()
+
+
 @cache
 def shifted(format: Format, zero_point: int) -> Format:
     """An unsigned integer format whose code `zero_point` stands for 0."""
@@ -144,6 +149,8 @@ def _levels(bits: int) -> Format:
 
 @cache
 def _in_blocks(element: Format, size: int, scale_format: str | Format) -> Format:
+    if scale_format == "e8m0_rounded":
+        return replace(_in_blocks(element, size, "e8m0"), block_rounds_up=True)
     minifloat = scale_format if isinstance(scale_format, Format) else None
     parts = element, size, minifloat
     for known in map(get_format, BLOCK_FORMAT_NAMES):

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,14 +12,17 @@ import xxhash
 from torch import Tensor
 
 from ..files import atomic, write_text
+from ..recipes import several
 from . import storage
 from .migrations import VERSION, migrated
+from .packing import in_memory
 from .quantization import Quantization, name_of
 from .sites import Address, Site
 
 if TYPE_CHECKING:
     import pandas as pd
 
+_FILE_BYTES = 1 << 27
 READ_ERRORS = (OSError, ValueError, LookupError, TypeError, AttributeError, safetensors.SafetensorError)
 
 
@@ -54,7 +57,9 @@ class Plan:
         if not isinstance(other, Plan):
             return NotImplemented
         (own, own_tensors), (theirs, their_tensors) = self.to_data(), other.to_data()
-        return own == theirs and all(tensor.equal(their_tensors[name]) for name, tensor in own_tensors.items())
+        return own == theirs and all(
+            in_memory(x).equal(in_memory(their_tensors[name])) for name, x in own_tensors.items()
+        )
 
     def gives_same_model(self, other: "Plan") -> bool:
         """Equality, apart from how each plan was arrived at."""
@@ -100,7 +105,7 @@ class Plan:
         return header | vars(self) | {"sites": sites, "sums": sums, "formats": writer.definitions()}, writer.tensors
 
     @classmethod
-    def from_data(cls, data: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> "Plan":
+    def from_data(cls, data: Mapping[str, Any], tensors: Mapping[str, Tensor | Path]) -> "Plan":
         data = migrated(data)
         reader = storage.Reader(data["formats"], tensors)
         own = {key: value for key, value in data.items() if key in cls.__dataclass_fields__}
@@ -109,25 +114,45 @@ class Plan:
         return cls(**own)
 
     def save(self, path: str | Path) -> None:
-        """Write JSON. Tensors go to a safetensors file beside it, named by content so that no save spoils another."""
-        path, (data, tensors) = Path(path), self.to_data()
-        if tensors:
-            content = safetensors.torch.save(tensors)
-            data["tensors"] = f"{path.stem}.{xxhash.xxh3_64_hexdigest(content)}.safetensors"
-            with atomic(path.with_name(data["tensors"])) as draft:
+        """Write JSON. Tensors go to safetensors files beside it, named by content so that no save spoils another."""
+        path, (data, tensors), filenames = Path(path), self.to_data(), []
+        for names in _shards(tensors):
+            content = safetensors.torch.save({name: in_memory(tensors[name]) for name in names})
+            filenames.append(f"{path.stem}.{xxhash.xxh3_64_hexdigest(content)}.safetensors")
+            with atomic(path.with_name(filenames[-1])) as draft:
                 draft.write_bytes(content)
+        if filenames:
+            data["tensors"] = filenames if len(filenames) > 1 else filenames[0]
         write_text(path, json.dumps(data, indent=1, ensure_ascii=False) + "\n")
 
     @classmethod
-    def load(cls, path: str | Path) -> "Plan":
+    def load(cls, path: str | Path, *, lazily: bool = False) -> "Plan":
+        """`lazily` leaves GPTQ's codes in their files, which must then stay, until each is needed."""
         path = Path(path)
         try:
             data = json.loads(path.read_text(encoding="utf-8-sig"))
-            tensors = safetensors.torch.load(path.with_name(data["tensors"]).read_bytes()) if "tensors" in data else {}
-            return cls.from_data(data, tensors)
+            files = [path.with_name(filename).absolute() for filename in several(data.get("tensors", ()))]
+            is_lazy = lazily and data["quantlib_plan"] == VERSION
+            return cls.from_data(data, {name: x for file in files for name, x in _read(file, is_lazy)})
         except READ_ERRORS as error:
             cause = f"it has no entry {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"Cannot read the plan {path}: {cause}") from error
+
+
+def _shards(tensors: Mapping[str, Any]) -> list[list[str]]:
+    shards, size = list[list[str]](), 0
+    for name, tensor in tensors.items():
+        if not shards or size > _FILE_BYTES:
+            shards, size = [*shards, []], 0
+        shards[-1].append(name)
+        size += tensor.nbytes
+    return shards
+
+
+def _read(file: Path, lazily: bool) -> Iterator[tuple[str, Tensor | Path]]:
+    with safetensors.safe_open(file, "pt") as opened:
+        for name in opened.keys():  # noqa: SIM118
+            yield name, file if lazily and name.endswith(".codes") else opened.get_tensor(name).clone()
 
 
 def _shown_scale(side: Quantization | None) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import codecs
 from .matrices import along, from_matrix, smoothed, to_matrix, unsmoothed
+from .packing import StoredCodes
 from .quantization import Quantization
 from .weights import QuantizedWeight, fitted, round_matrix
 
@@ -63,13 +64,19 @@ class Site:
     seed: int | None = None  # for stochastic rounding
     offset: Tensor | None = None  # per input channel: subtracted before rounding, and added back after
     smoothing: Tensor | None = None  # per input channel: divides the input and multiplies the weight
-    codes: Tensor | None = None  # of the weight matrix, where they are not the nearest ones
+    codes: Tensor | StoredCodes | None = None  # of the weight matrix, where they are not the nearest ones
     bias_shift: Tensor | None = None
     options: tuple[Option, ...] = ()  # if there was a choice
 
     @property
     def weights(self) -> int:
         return self.outputs * self.reduction
+
+    @property
+    def is_plain_linear(self) -> bool:
+        """Whether it is all of one module's weight, as in nn.Linear."""
+        whole = Address(kind="linear", parameter=f"{self.layer}.weight")
+        return self.owns_weight and self.address == whole and self.callers == (self.layer,)
 
     @property
     def stored_bits(self) -> int:

@@ -2,12 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, fields
+from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
 from ..formats import Format
 from . import packing
+from .packing import StoredCodes
 from .quantization import Quantization
 from .sites import KINDS, Address, Option, Site
 from .weights import QuantizedWeight
@@ -25,7 +27,7 @@ def _changed(record: Any) -> dict[str, Any]:
 
 class Writer:
     def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        self.tensors: dict[str, Any] = {}  # each a Tensor, or StoredCodes
         self._keys: dict[Format, str] = {}
 
     def definitions(self) -> dict[str, Any]:
@@ -41,11 +43,9 @@ class Writer:
         self.tensors[name] = tensor.cpu().contiguous()
         return {"tensor": name}
 
-    def _codes(self, codes: Tensor, format: Format, name: str) -> dict[str, Any]:
-        return self._tensor(packing.pack_bits(codes, format.bits), name) | {
-            "shape": [*codes.shape],
-            "bits": format.bits,
-        }
+    def _codes(self, codes: Tensor | StoredCodes, format: Format, name: str) -> dict[str, Any]:
+        self.tensors[name] = codes if isinstance(codes, StoredCodes) else packing.pack_bits(codes, format.bits)
+        return {"tensor": name, "shape": [*codes.shape], "bits": format.bits}
 
     def _side(self, how: Quantization, site_name: str, side: str) -> dict[str, Any]:
         data = {"granularity": how.granularity} | _changed(how) | {"format": self._format(how.format)}
@@ -80,7 +80,8 @@ class Writer:
 
 
 class Reader:
-    def __init__(self, definitions: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, definitions: Mapping[str, Any], tensors: Mapping[str, Tensor | Path]) -> None:
+        """In place of a site's codes there may be the path of their file."""
         self._formats = {key: Format.from_data(definition) for key, definition in definitions.items()}
         self._tensors = tensors
 
@@ -90,6 +91,8 @@ class Reader:
         if "format" in data:
             return self._formats[data["format"]]
         tensor = self._tensors[data["tensor"]]
+        if isinstance(tensor, Path):
+            return StoredCodes(tensor, data["tensor"], data["bits"], tuple(data["shape"]))
         return packing.unpack_bits(tensor, data["bits"], data["shape"]) if "bits" in data else tensor
 
     def _values(self, data: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """A weight as hardware holds it: codes, with their scales and zero points."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,6 +72,16 @@ def scales_of(how: Quantization, matrix: Tensor) -> tuple[float | Tensor, Tensor
     shape = (*matrix.shape[:2], -1, 1) if how.group_size else (*matrix.shape[:2], 1)
     zero_point = how.zero_point.to(matrix.device).float().view(shape) if isinstance(how.zero_point, Tensor) else None
     return how.scale.to(matrix.device).view(shape), zero_point
+
+
+def for_outputs(how: Quantization, groups: int, outputs: slice) -> Quantization:
+    """For some of the output channels in each of a weight matrix's groups."""
+    tensors = {name: x for name in ("scale", "zero_point") if isinstance(x := getattr(how, name), Tensor)}
+    parts: dict[str, Any] = {
+        name: (x[:, outputs] if how.group_size else x.view(groups, -1)[:, outputs].flatten()).clone()
+        for name, x in tensors.items()
+    }
+    return replace(how, **parts) if parts else how
 
 
 def fitted(matrix: Tensor, how: Quantization) -> Quantization:

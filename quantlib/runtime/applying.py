@@ -81,6 +81,13 @@ def _lowered(site: Site, layer: Any, weight: QuantizedWeight | None, backend: st
     return kind(site, weight)
 
 
+def _refuse_to_save(*_: Any, **__: Any) -> None:
+    raise ValueError(
+        "save_pretrained would write a model whose inputs are not quantized. "
+        "Use ql.export_compressed_tensors(model, folder), or ql.save_quantized(model, path)."
+    )
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 def rebuild(model: nn.Module, plan: Plan, backend: str | None = None, stored: Weights | None = None) -> nn.Module:
@@ -99,6 +106,9 @@ def rebuild(model: nn.Module, plan: Plan, backend: str | None = None, stored: We
         close_fast_paths(model)
     if plan.channels_last:
         layout.keep_layout_inside(model)
+    for module in model.modules() if plan.sites or plan.folds else ():
+        if hasattr(type(module), "save_pretrained"):
+            wrap(module, _refuse_to_save, "save_pretrained")
     model.__dict__.update(quantlib_plan=plan, quantlib_sites=sites)
     return model
 

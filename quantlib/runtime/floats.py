@@ -55,7 +55,7 @@ def sped_up(model: nn.Module, channels_last: bool) -> nn.Module:
     """The float model on the kernels that its quantized forms have. It shares the model's parameters."""
     if not (channels_last or products.ONEDNN_IS_FASTER):
         return model
-    speed_up(twin := independent_copy(model, but_parameters=True), channels_last)
+    speed_up(twin := independent_copy(model, {id(own): own for own in model.parameters()}), channels_last)
     if channels_last:
         keep_layout_inside(twin)
     return twin

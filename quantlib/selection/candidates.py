@@ -6,9 +6,9 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ..formats import FORMAT_NAMES, Format, get_format, integer
+from ..formats import FORMAT_NAMES, Format, get_format, integer, with_every_code
 from ..plan import Quantization
-from ..plan.quantization import scale_from, shifted
+from ..plan.quantization import in_bfloat16, scale_from, shifted
 from ..plan.weights import fitted
 from ..recipes import Recipe
 from .scale_rules import SCALE_RULES, Operand
@@ -49,10 +49,10 @@ def _in_blocks(format: Format, operand: Operand, is_dynamic: bool = False) -> Qu
 def _static(format: Format, operand: Operand, rule: str, recipe: Recipe) -> Iterator[Quantization]:
     for top in torch.tensor(SCALE_RULES[rule](operand, format, recipe)):
         scale = scale_from(top if rule == "one" else top * operand.unit, format)
-        if scale.ndim:
-            yield Quantization(format=format, granularity="channel", scale=scale)
-        else:
-            yield Quantization(format=format, scale=float(scale))
+        how = Quantization(format=format)
+        if recipe.target == "vllm":  # its checkpoints hold scales in 16 bits
+            how, scale = replace(how, scale_format="bfloat16"), in_bfloat16(scale)
+        yield replace(how, granularity="channel", scale=scale) if scale.ndim else replace(how, scale=float(scale))
 
 
 def _with_zero_point(format: Format, operand: Operand, recipe: Recipe) -> Iterator[Quantization]:
@@ -81,6 +81,14 @@ def input_candidates(operand: Operand, recipe: Recipe, per_token: bool = False) 
     return found
 
 
+def cache_candidates(operand: Operand, recipe: Recipe) -> list[Quantization]:
+    """For keys and values. Their scales are static, so that no later token changes an earlier one's."""
+    formats = [format for format in recipe.candidates if not format.block and format.min < 0]
+    if recipe.target == "vllm" or not formats:
+        formats = [get_format("e4m3fn")]
+    return [how for format in formats for how in _static(format, operand, recipe.input_scale, recipe)]
+
+
 def weight_candidates(weight: Tensor | Operand, recipe: Recipe) -> list[Quantization]:
     operand = weight if isinstance(weight, Operand) else Operand(weight, recipe.per_channel)
     found: list[Quantization] = []
@@ -89,7 +97,8 @@ def weight_candidates(weight: Tensor | Operand, recipe: Recipe) -> list[Quantiza
         if format.block:
             found.append(_in_blocks(format, operand))
         elif recipe.group_size:
-            found.append(replace(how, granularity="group", group_size=recipe.group_size, scale_format="bfloat16"))
+            how = replace(how, format=with_every_code(format), scale_format="bfloat16")
+            found.append(replace(how, granularity="group", group_size=recipe.group_size))
         elif is_asymmetric:
             assert isinstance(operand.source, Tensor)
             found.append(fitted(operand.source, replace(how, granularity="channel") if operand.per_channel else how))

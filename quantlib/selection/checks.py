@@ -30,12 +30,16 @@ def _has_weights_for_a_rule(recipe: Recipe) -> bool:
     return not recipe.group_size and any(not format.block for format in symmetric)
 
 
+def _has_groups(recipe: Recipe) -> bool:
+    return bool(recipe.group_size) or any(format.block for format in recipe.weight_formats)
+
+
 # option: (whether a recipe gives it anything to act on, what it needs)
 _NEEDS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
     "input_scale": (_has_plain_inputs, "inputs in a format without blocks, since a block finds its own scale"),
     "weight_scale": (
-        _has_weights_for_a_rule,
-        "symmetric weights without blocks or groups, which find their own scales",
+        lambda recipe: _has_weights_for_a_rule(recipe) or (recipe.weight_scale == "clip" and _has_groups(recipe)),
+        "symmetric weights without blocks or groups. Those take only minmax and clip",
     ),
     "percentile": (
         lambda recipe: "percentile" in (recipe.input_scale, recipe.weight_scale),
@@ -50,7 +54,7 @@ _NEEDS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
     "group_size": (_has_plain_weights, "weights in a format without blocks of its own"),
     "input_zero_point": (lambda recipe: any(map(takes_zero_point, recipe.candidates)), "integer inputs"),
     "weight_zero_point": (lambda recipe: any(map(takes_zero_point, recipe.weight_formats)), "integer weights"),
-    "scope": (lambda recipe: bool(recipe.candidates), "candidates for the inputs"),
+    "scope": (lambda recipe: bool(recipe.candidates) or recipe.scope == ("kv_cache",), "candidates for the inputs"),
 }
 
 

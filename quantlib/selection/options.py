@@ -13,12 +13,12 @@ from ..calibration import SiteStatistics
 from ..calibration.observers import Distribution
 from ..calibration.sampling import Rows
 from ..plan import Option, Quantization, Site
-from ..plan.matrices import smoothed
+from ..plan.matrices import by_group, smoothed
 from ..plan.quantization import name_of
 from ..recipes import Recipe
 from ..targets import has_integer_kernels
-from . import refinements
-from .candidates import input_candidates, weight_candidates
+from . import gptq, refinements
+from .candidates import cache_candidates, input_candidates, weight_candidates
 from .checks import PIXEL_FORMATS
 from .fusing import Ties, with_room_for_bias, with_whole_bias
 from .output_errors import Pair, screened_losses
@@ -32,15 +32,19 @@ class SiteOptions:
     def __init__(self, seen: SiteStatistics, recipe: Recipe, ties: Ties | None = None) -> None:
         """`ties` are given for a runtime that fuses layers."""
         self.seen, self.site, self.recipe, self._ties = seen, seen.site, recipe, ties
+        # Only if it wants them, so that a recipe's plan does not depend on what else the calibration serves.
+        self._moments = seen.moments if recipe.wants_hessians else None
         self._check()
         per_token = recipe.per_token and self.site.address.kind in ("linear", "product", "unseen")
-        input, inputs = self._input_side(per_token)
+        is_cached = self.site.address.kind == "product" and "kv_cache" in recipe.scope
+        is_cache_alone = is_cached and "attention" not in recipe.scope
+        input, inputs = (Operand(seen.input), []) if is_cache_alone else self._input_side(per_token)
         if seen.weight is None:
             weight = Operand(seen.other or seen.input)
-            weights = input_candidates(weight, recipe, per_token)
+            weights = cache_candidates(weight, recipe) if is_cached else input_candidates(weight, recipe, per_token)
         else:
             weight = Operand(self.matrix(), recipe.per_channel and self.site.address.kind != "unseen")
-            weights = weight_candidates(weight, recipe)
+            weights = [*map(self._searched, weight_candidates(weight, recipe))]
         lefts: list[Quantization | None] = [*inputs] or [None]
         self.pairs: list[Pair] = [(a, b) for a in lefts for b in weights if self._go_together(a, b)]
         if not self.pairs:
@@ -64,7 +68,30 @@ class SiteOptions:
             raise ValueError(f"Without calibration batches, the output channels of layer {layer!r} are unknown.")
 
     def _go_together(self, input: Quantization | None, weight: Quantization) -> bool:
+        if input and self.recipe.target == "vllm":
+            return input.name == weight.name
         return not (self.recipe.same_family and input and input.format.is_integer != weight.format.is_integer)
+
+    def _searched(self, weight: Quantization) -> Quantization:
+        # A computed weight may differ at run time, and a site that no batch has shown has no known shape.
+        has_fixed_weight = self.seen.is_constant and self.site.address.kind != "unseen"
+        if not (weight.group_size and self.recipe.weight_scale == "clip" and has_fixed_weight):
+            return weight
+        return refinements.searched_scales(self.matrix(), weight, self._input_energy())
+
+    def _input_energy(self) -> Tensor:
+        """Of each column, as (groups, columns). Without data they count alike."""
+        if moments := self._moments:
+            energy = moments.mean_squares()[None]
+            return energy if self.site.smoothing is None else energy / self.site.smoothing.to(energy.device) ** 2
+        if self.seen.rows is None:
+            return torch.ones_like(self.matrix()[:, 0])
+        return (rows := self.rows()).shares @ by_group(rows.values.float().square(), self.site.groups)
+
+    def _feedback(self) -> gptq.Feedback:
+        if moments := self._moments:
+            return gptq.feedback_from_moments(moments, self.site.smoothing, self.recipe.bias_correction)
+        return gptq.feedback_from_rows(self.rows(), self.site.groups, self.recipe.bias_correction)
 
     def _input_side(self, per_token: bool) -> tuple[Operand, list[Quantization]]:
         seen, recipe, input = self.seen, self.recipe, self.seen.input
@@ -174,7 +201,7 @@ class SiteOptions:
     def _refined(self, site: Site, weight: Quantization) -> Site:
         # A computed weight may differ at run time, and stored codes would silently replace it.
         if self.recipe.compensation and self.seen.is_constant:
-            stored = refinements.compensated(self.rows(), self.matrix(), weight, self.recipe.bias_correction)
+            stored = gptq.compensated(self._feedback(), self.matrix(), weight)
             site = replace(site, weight=stored.how, codes=stored.codes.cpu())
         if self.recipe.bias_correction:
             shift = refinements.bias_shift(site, self.seen.rows or self.rows(), self.seen.matrix())

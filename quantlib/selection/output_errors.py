@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 from ..calibration.sampling import Rows
 from ..plan import Quantization
 from ..plan.matrices import multiply_rows
-from ..plan.weights import round_matrix
+from ..plan.weights import for_outputs, round_matrix
 
 Pair = tuple[Quantization | None, Quantization]  # an input of None stays in float
 Loss = str | Callable[..., Any]
@@ -29,22 +28,13 @@ def _rounded(x: Tensor, how: Quantization | None) -> Tensor:
     return how.round(x) if how else x.clone()
 
 
-def _for_outputs(how: Quantization, matrix: Tensor, outputs: slice) -> Quantization:
-    """For some of each group's output channels."""
-    tensors = {name: x for name in ("scale", "zero_point") if isinstance(x := getattr(how, name), Tensor)}
-    parts: dict[str, Any] = {
-        name: x.view(*matrix.shape[:2], -1)[:, outputs].contiguous() for name, x in tensors.items()
-    }
-    return replace(how, **parts) if parts else how
-
-
 def _weight_parts(matrix: Tensor, weights: Sequence[Quantization]) -> Iterator[tuple[Tensor, list[Tensor]]]:
     """Runs of output channels: in float, and under each quantization."""
     width = max(_WEIGHT_ELEMENTS // matrix[:, 0].numel(), 1)
     for start in range(0, matrix.shape[1], width):
         outputs = slice(start, start + width)
         part = matrix[:, outputs]
-        yield part, [round_matrix(part, _for_outputs(how, matrix, outputs)) for how in weights]
+        yield part, [round_matrix(part, for_outputs(how, len(matrix), outputs)) for how in weights]
 
 
 def _row_parts(rows: Rows, matrix: Tensor) -> Iterator[tuple[Tensor, Tensor]]:

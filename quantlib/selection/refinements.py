@@ -1,4 +1,4 @@
-"""Ways to lower a layer's error in the same formats: exact pixels, SmoothQuant, GPTQ and bias correction."""
+"""Ways to lower a layer's error in the same formats: exact pixels, SmoothQuant, searched scales, bias correction."""
 
 from dataclasses import replace
 
@@ -7,10 +7,12 @@ from torch import Tensor
 
 from ..calibration.observers import Distribution
 from ..calibration.sampling import Rows
-from ..plan import Quantization, QuantizedWeight, Site
+from ..codecs import blocks
+from ..plan import Quantization, Site
 from ..plan.matrices import by_group, multiply_rows, per_column
+from ..plan.quantization import POWERS_OF_TWO
 from ..plan.sites import round_smoothed
-from ..plan.weights import fitted, round_matrix, scales_of
+from ..plan.weights import fitted, round_matrix
 from ..recipes import Recipe
 from .candidates import input_candidates, weight_candidates
 from .scale_rules import Operand
@@ -18,8 +20,9 @@ from .scale_rules import Operand
 _STRENGTHS = (0.0, 0.35, 0.7, 1.0)
 _PROBE_ROWS = 256
 _PEAK_FLOOR = 0.5
-_DAMPING = 0.3
-_BLOCK = 128
+_GROUP_RATIOS = (1, 0.95, 0.9, 0.875, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
+_BLOCK_RATIOS = (1, 0.92, 0.85, 0.78, 1.08, 1.17, 1.27, 1.38, 1.5)
+_CACHED_WEIGHTS = 1 << 19
 
 
 def pixel_steps(rows: Rows, input: Distribution) -> Tensor | None:
@@ -64,58 +67,30 @@ def smoothing_factors(rows: Rows, matrix: Tensor, input: Distribution, recipe: R
         from_weight = [float((errors.sum(1) / columns[:, 0] ** 2 * input_energy).sum()) for errors in weight_errors]
         return min(from_input, default=0) + min(from_weight)
 
-    strength = min(_STRENGTHS, key=lambda strength: noise(peaks**strength))
-    return (peaks**strength).cpu() if strength else None
+    def factors_at(strength: float) -> Tensor:
+        # Folded into the layer before, only a power of two is exact in 16 bits.
+        return (strength * peaks.log2()).round().exp2() if recipe.target == "vllm" else peaks**strength
+
+    strength = min(_STRENGTHS, key=lambda strength: noise(factors_at(strength)))
+    return factors_at(strength).cpu() if strength else None
 
 
-def _feedback(rows: Rows, matrix: Tensor, centred: bool) -> tuple[Tensor, Tensor]:
-    """The order of the columns, last first, and how much of each one's error goes to each other one."""
-    x, shares = by_group(rows.values.float(), len(matrix)), rows.shares / rows.shares.sum()
-    if centred:  # bias correction removes the mean's effect
-        x = x - (shares @ x)[:, None]
-    x = x * shares.sqrt()[:, None]
-    energy = x.square().sum(1)
-    energy = energy + 0.01 * energy.mean(1, keepdim=True) + torch.finfo(torch.float32).tiny
-    # The strongest columns go first, while there are most others left to correct them.
-    order = energy.sum(0).argsort(stable=True)
-    deviation = energy[:, order].sqrt()
-    x = x[:, :, order] / deviation[:, None]
-    correlation = x.mT @ x
-    # With few rows to a column, the sample's correlations are largely chance.
-    correlation.diagonal(dim1=1, dim2=2).fill_(1 + _DAMPING * len(order) / x.shape[1] + 0.01)
-    lower = torch.linalg.cholesky(correlation) * deviation[:, :, None]
-    return order, (lower / lower.diagonal(dim1=1, dim2=2)[:, None]).mT.contiguous()
-
-
-def _by_column(values: float | Tensor, how: Quantization, matrix: Tensor) -> Tensor:
-    """Scales or zero points from `scales_of`, as (groups, runs of columns that share one, outputs)."""
-    values = torch.as_tensor(values, dtype=torch.float32, device=matrix.device)
-    return (values[..., 0] if how.group_size else values.expand(*matrix.shape[:2], 1)).mT.contiguous()
-
-
-def compensated(rows: Rows, matrix: Tensor, how: Quantization, centred: bool) -> QuantizedWeight:
-    """Round one column at a time, and let the later columns make up for the error (GPTQ, in its LDL form)."""
-    order, feedback = _feedback(rows, matrix, centred)
-    how = fitted(matrix, how)
-    scales, zero_points = (part if part is None else _by_column(part, how, matrix) for part in scales_of(how, matrix))
-    assert scales is not None
-    runs = (order // (how.group_size or len(order))).tolist()
-    unit = how if how.granularity != "tensor" else Quantization(format=how.grid)
-    exact = matrix[:, :, order].mT.contiguous()
-    is_pruned = exact == 0 if 0 in unit.format.finite_values and not exact.all() else None
-    rounded, errors = torch.empty_like(exact), torch.zeros_like(exact)
-    for end in range(len(order), 0, -_BLOCK):
-        start = max(end - _BLOCK, 0)
-        targets = torch.baddbmm(exact[:, start:end], feedback[:, start:end, end:], errors[:, end:])
-        for column in reversed(range(start, end)):
-            own, later, run = slice(column, column + 1), slice(column + 1, end), slice(runs[column], runs[column] + 1)
-            target = torch.baddbmm(targets[:, column - start, None], feedback[:, own, later], errors[:, later])
-            if is_pruned is not None:
-                target.masked_fill_(is_pruned[:, own], 0)
-            zero_point = None if zero_points is None else zero_points[:, run]
-            rounded[:, own] = value = unit.round_at(target.div_(scales[:, run]), 1.0, zero_point).mul_(scales[:, run])
-            errors[:, own] = exact[:, own] - value
-    return QuantizedWeight.nearest(rounded[:, order.argsort()].mT.contiguous(), how)
+def searched_scales(matrix: Tensor, how: Quantization, importance: Tensor) -> Quantization:
+    """Each group's scale of least squared error, where a column counts by its input's (groups, columns) energy."""
+    how, width = fitted(matrix, how), max(_CACHED_WEIGHTS // matrix[:, 0].numel(), 1)
+    importance, found = blocks.split(importance[:, None], how.group_size), []
+    # Powers of two lie far apart, and so may a minifloat's. One above MinMax's can then be the best.
+    ratios = (1, 2, 0.5) if how.scale_format in POWERS_OF_TWO else _BLOCK_RATIOS if how.grid.block else _GROUP_RATIOS
+    for part in matrix.split(width, 1):
+        runs = blocks.split(part, how.group_size)
+        ends = torch.cat([runs.amin(-1, keepdim=True), runs.amax(-1, keepdim=True)], -1)
+        tried = [how.measure(ends * ratio) for ratio in ratios]
+        errors = torch.stack([how.round_at(runs, *own).sub_(runs).square_().mul_(importance).sum(-1) for own in tried])
+        best = errors.argmin(0, keepdim=True)
+        sides = (side for side in zip(*tried, strict=True) if side[0] is not None)
+        found.append([torch.stack(side)[..., 0].gather(0, best)[0].cpu() for side in sides])
+    scale, *zero_points = (torch.cat(side, 1) for side in zip(*found, strict=True))
+    return replace(how, scale=scale, zero_point=zero_points[0].int() if zero_points else None)
 
 
 def bias_shift(site: Site, rows: Rows, matrix: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """From a calibration and a recipe to a plan."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from ..interception.precision import without_tf32
 from ..plan import Address, Plan
 from ..recipes import Recipe, get_recipe, matches
 from ..targets import restricted
-from . import fusing
+from . import fusing, serving
 from .checks import check_recipe
 from .options import SiteOptions
 from .output_errors import losses
+from .serving import Layers
 
 FLOAT_HEAD = "this recipe leaves a language model's head in float; quantize_head=true includes it"
-_SCOPE_OF = {"product": "attention", "activation": "extra"}
+_SCOPES_OF = {"product": ("attention", "kv_cache"), "activation": ("extra",)}
 _STREAMED_ELEMENTS = 1 << 23
 
 
@@ -65,54 +67,63 @@ def _search_exhaustively(calibration: Calibration, sites: list[SiteOptions], bat
         options.settle(dict(zip(options.pairs, errors[options.site.layer].tolist(), strict=True)))
 
 
-def _assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe], dict[str, str]]:
-    """Each quantized layer's recipe, and each other layer's reason."""
-    if missing := set(recipe.scope) - set(calibration.scope):
-        raise ValueError(f"This recipe needs a calibration on batches, made with scope={missing.pop()!r}.")
-    layers = [*calibration.sites, *calibration.skipped]
-    for pattern in (*recipe.include, *recipe.exclude, *recipe.overrides):
+def check_patterns(patterns: Iterable[str], layers: list[str]) -> None:
+    for pattern in patterns:
         if not any(matches(layer, pattern) for layer in layers):
             raise ValueError(f"No layer matches the pattern. {unknown('layer', pattern, layers)}")
+
+
+def check_coverage(recipe: Recipe, plan: Plan) -> None:
+    if not recipe.is_float and not plan.sites:
+        cause = f": {FLOAT_HEAD}" if FLOAT_HEAD in plan.skipped.values() else " after include, exclude and overrides"
+        raise ValueError(f"No layer is left to quantize{cause}.")
+    if "kv_cache" in recipe.scope and not any(site.address.kind == "product" for site in plan.sites):
+        raise ValueError("scope=kv_cache found no attention to quantize.")
+
+
+def _assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe], dict[str, str]]:
+    """Each quantized layer's recipe, and each other layer's reason."""
+    watched = {*calibration.scope, *(_SCOPES_OF["product"] if {*calibration.scope} & {*_SCOPES_OF["product"]} else ())}
+    if missing := set(recipe.scope) - watched:
+        raise ValueError(f"This recipe needs a calibration on batches, made with scope={missing.pop()!r}.")
     recipes, skipped = {}, dict(calibration.skipped)
     for layer, seen in calibration.sites.items():
-        scope, own = _SCOPE_OF.get(seen.site.address.kind), recipe.for_layer(layer)
-        if scope and scope not in recipe.scope:
-            skipped |= {layer: NEEDS_SCOPE} if scope == "attention" else {}
-        elif own is None or (scope and not own.candidates):
+        scopes, own = _SCOPES_OF.get(seen.site.address.kind, ()), recipe.for_layer(layer)
+        asked = set(scopes) & set(recipe.scope)
+        if scopes and not asked:
+            skipped |= {layer: NEEDS_SCOPE} if "attention" in scopes else {}
+        elif own is None or (scopes and not own.candidates and "kv_cache" not in asked):
             skipped[layer] = "the recipe leaves it in float"
         elif layer in calibration.heads and not recipe.quantizes_head(layer):
             skipped[layer] = FLOAT_HEAD
         else:
-            recipes[layer] = fusing.for_site(restricted(own, recipe.target), seen.site) if recipe.target else own
-    if not recipe.is_float and not recipes:
-        has_head = FLOAT_HEAD in skipped.values()
-        cause = f": {FLOAT_HEAD}" if has_head else " after include, exclude and overrides"
-        raise ValueError(f"No layer is left to quantize{cause}.")
+            recipes[layer] = replace(own, scope=recipe.scope) if scopes else own
     return recipes, skipped
+
+
+def _units(calibration: Calibration, recipes: dict[str, Recipe], target: str | None) -> list[tuple[Layers, Recipe]]:
+    """The layers to choose for at a time, with what is left of their recipe under the target."""
+    if target == "vllm":
+        return list(serving.units(calibration, recipes))
+    units = [((calibration.sites[layer],), own) for layer, own in recipes.items()]
+    return [(one, fusing.for_site(restricted(own, target), one[0].site) if target else own) for one, own in units]
 
 
 @torch.inference_mode(False)
 @torch.no_grad()
 @without_tf32()
-def select(
-    calibration: Calibration, recipe: str | Format | Recipe, *, batches: Iterable[Any] | None = None, **options: Any
-) -> Plan:
-    """Choose each site's formats and scales. `options` change the recipe's.
-
-    `search="exhaustive"` needs the `batches` again, and so does `target="onnx"` for a model with convolutions.
-    """
-    check_recipe(recipe := get_recipe(recipe, **options))
-    if not isinstance(calibration, Calibration):
-        raise ValueError(f"Expected the result of calibrate(), not {type(calibration).__name__}.")
+def select_part(calibration: Calibration, recipe: Recipe, batches: Iterable[Any] | None) -> Plan:
+    """`select` without its checks, for a calibration that may cover only some of the model."""
     recipes, skipped = _assign(calibration, recipe)
-    ties = fusing.ties_of(calibration, recipes, batches) if recipe.target == "onnx" else None
-    undecided: Iterable[SiteOptions] = (
-        SiteOptions(calibration.sites[layer], own, ties) for layer, own in recipes.items()
-    )
+    units, ties = _units(calibration, recipes, recipe.target), None
+    if recipe.target == "onnx":
+        ties = fusing.ties_of(calibration, {layers[0].site.layer: own for layers, own in units}, batches)
+    undecided: Iterable[SiteOptions] = (SiteOptions(serving.joined(layers), own, ties) for layers, own in units)
     if recipe.search == "exhaustive":
         undecided = list(undecided)
         _search_exhaustively(calibration, undecided, batches)
-    sites = tuple(own.decide() for own in undecided)
+    decided = zip((own.decide() for own in undecided), units, strict=True)
+    sites = tuple(site for whole, (layers, _) in decided for site in serving.parted(whole, layers))
     return Plan(
         recipe=recipe.describe(),
         fingerprint=calibration.fingerprint,
@@ -124,3 +135,19 @@ def select(
         samples=calibration.samples,
         total_macs=calibration.total_macs,
     )
+
+
+def select(
+    calibration: Calibration, recipe: str | Format | Recipe, *, batches: Iterable[Any] | None = None, **options: Any
+) -> Plan:
+    """Choose each site's formats and scales. `options` change the recipe's.
+
+    `search="exhaustive"` needs the `batches` again, and so does `target="onnx"` for a model with convolutions.
+    """
+    check_recipe(recipe := get_recipe(recipe, **options))
+    if not isinstance(calibration, Calibration):
+        raise ValueError(f"Expected the result of calibrate(), not {type(calibration).__name__}.")
+    check_patterns(recipe.patterns, [*calibration.sites, *calibration.skipped])
+    plan = select_part(calibration, recipe, batches)
+    check_coverage(recipe, plan)
+    return plan

@@ -16,9 +16,10 @@ from .. import settings
 from ..data.glue import task_name
 from ..engine.damage import with_damage
 from ..engine.experiment import Experiment
+from ..engine.questions import check_questions, with_zero_shot
 from ..engine.seeds import results_over_seeds
 from ..errors import Unavailable, first_line
-from ..reports import comparison, frames, page, tables
+from ..reports import comparison, frames, page, tables, zero_shot
 from ..store import Result, Store
 from . import gating
 
@@ -28,12 +29,14 @@ def single(cfg: DictConfig) -> None:
     recipes, store = _recipes(cfg), Store(cfg.output)
     experiment = Experiment.of(cfg)
     baseline = gating.read_baseline(experiment, list(recipes))
+    check_questions(experiment)
     if settings.exports(cfg):
         from ..engine.exporting import rehearse
 
         rehearse(experiment)
     found = results_over_seeds(experiment, list(recipes.values()), store)
     results = {label: with_damage(experiment, own, store) for label, own in zip(recipes, found, strict=True) if own}
+    results = with_zero_shot(experiment, results, store)
     frames.write_results(store)
     comparison.write_csv(store.folder / "comparison.csv", results)
     print(f"{comparison.as_text(results)}\n")
@@ -62,6 +65,10 @@ def _recipes(cfg: DictConfig) -> dict[str, Recipe]:
 def _saved(experiment: Experiment, results: dict[str, Result], store: Store) -> Iterator[tuple[str, Path | str]]:
     yield "Table", store.folder / "comparison.csv"
     yield "Results", store.folder / "results.csv"
+    if experiment.cfg.lm.tasks:
+        path = store.folder / "zero_shot.csv"
+        frames.write_csv(path, zero_shot.long_form({experiment.cfg.model.label: results}))
+        yield "Answers", path
     names = [result["id"] for result in comparison.quantized(results).values()]
     yield from (("Plan", store.plan_path(name)) for name in names)
     if names:
@@ -126,10 +133,12 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
         rows.append(row := tables.Row(name, own.model.task))
         try:
             experiment = Experiment.of(own)
+            check_questions(experiment)
             found = results_over_seeds(experiment, list(recipes.values()), store, compute)
             row.results = {label: result for label, result in zip(recipes, found, strict=True) if result}
             if len(row.results) < len(recipes):
                 raise ValueError("its job did not finish; run the command again")
+            row.results = with_zero_shot(experiment, row.results, store)
             page.write(store, row.results, cfg.tolerance)
         except Unavailable as error:
             row.reason, row.remedy = first_line(error), error.remedy

@@ -36,6 +36,8 @@ def _measure(experiment: Experiment, result: Result, store: Store, samples: int)
     from .tasks import build_task
 
     task = build_task(experiment)
+    if task.stages:
+        return {"damage_problem": "The layers are ranked only when the whole model is in memory"}
     chosen = task.splits.calibration[:samples]
     batches = [*task.batches(chosen, task.groups(chosen))]
     try:

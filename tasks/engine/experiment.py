@@ -26,8 +26,8 @@ from . import code
 _PACKAGES = ("quantlib-fp8", "torch", "torchvision", "numba", "numpy", "pillow", "timm", "transformers", "pycocotools")
 _OPENMMLAB_PACKAGES = ("mmdet", "mmsegmentation", "mmengine", "mmcv", "mmcv-lite")
 _SOFTWARE = "versions."
-# They say where a file is, or how to fit the work in memory, and change no score.
-_INCIDENTAL_SETTINGS = ("model.checkpoint", "model.sha256", "eval.memory_gb")
+# They say where a file is, how to fit the work in memory, or what else to measure, and change no score.
+_INCIDENTAL_SETTINGS = ("model.checkpoint", "model.sha256", "eval.memory_gb", "lm.by_block", "lm.tasks", "lm.questions")
 # At their own sizes these models would take a CPU minutes a photo, and the sample is meant to be quick.
 _SAMPLE_SIZES = {"detection": [640, 640], "segmentation": [512, 256]}
 # By the end of a transformers checkpoint's class name.

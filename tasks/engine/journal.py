@@ -46,10 +46,6 @@ class Journal:
             by_position.update(zip(positions, self.batches[number], strict=True))
         return [by_position[position] for position in range(len(by_position))]
 
-    def delete(self) -> None:
-        if self.path:
-            self.path.unlink(missing_ok=True)
-
 
 def _encoded(value: np.ndarray | np.generic) -> Any:
     if isinstance(value, np.generic):

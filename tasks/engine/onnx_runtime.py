@@ -19,7 +19,7 @@ from ..errors import first_line
 from ..metrics.scores import judged
 from ..store import Result
 from ..task import Task
-from .evaluation import outcomes_of
+from .outcomes import outcomes_of
 from .planning import run_once
 
 _ROUNDS = 7

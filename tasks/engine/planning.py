@@ -1,19 +1,26 @@
 """Calibrate a task's model, and choose each recipe's plan."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from tqdm import tqdm
 
 import quantlib as ql
+from quantlib.calibration.batches import Feed
+from quantlib.calibration.watching import Watching
 from quantlib.recipes import Recipe
 from quantlib.runtime.floats import sped_up
+from quantlib.sequential import Stages, plans_by_block
 
+from .. import digests
 from ..task import Task
+from .layers import describe_layers
 
 
 @dataclass
@@ -58,19 +65,41 @@ def calibration_needs(recipe: Recipe) -> tuple[tuple[str, ...], bool]:
     return recipe.scope, any(variant.input_scale == "moving_average" for variant in recipe.variants())
 
 
-def calibrate(task: Task, scope: tuple[str, ...] = (), one_at_a_time: bool = False) -> ql.Calibration:
+def calibrate(task: Task, scope: tuple[str, ...] = (), one_at_a_time: bool = False, **options: Any) -> ql.Calibration:
     batches, cfg = CalibrationBatches(task, one_at_a_time), task.cfg
     return ql.calibrate(
-        task.model, batches, forward=task.calibrate_on, rows=cfg.calibration.rows, seed=cfg.seed, scope=scope
+        task.model, batches, forward=task.calibrate_on, rows=cfg.calibration.rows, seed=cfg.seed, scope=scope, **options
     )
 
 
-def plans_for(task: Task, recipes: list[Recipe]) -> Iterator[tuple[Recipe, ql.Plan, ql.Calibration, float]]:
-    """Each recipe's plan, with the calibration behind it and the seconds that choosing took."""
+class Choice(NamedTuple):
+    recipe: Recipe
+    plan: ql.Plan
+    layers: Callable[[], list[dict[str, Any]]]  # describes them
+    seconds: float | None  # that choosing took, unless it went block by block
+
+
+def plans_for(task: Task, recipes: list[Recipe], folder: Path | None = None) -> Iterator[Choice]:
+    """`folder` keeps the progress of a model that goes block by block."""
     for needs in dict.fromkeys(map(calibration_needs, recipes)):
-        calibration = calibrate(task, *needs)
         sharers = [recipe for recipe in recipes if calibration_needs(recipe) == needs]
+        hessians = any(recipe.wants_hessians for recipe in sharers)
+        if task.stages:
+            assert folder is not None
+            yield from _by_block(task, task.stages, sharers, hessians, folder)
+            continue
+        calibration = calibrate(task, *needs, hessians=hessians)
         for recipe in progress(sharers, task, "choosing formats"):
             start = time.perf_counter()
             plan = ql.select(calibration, recipe, batches=CalibrationBatches(task))
-            yield recipe, plan, calibration, time.perf_counter() - start
+            yield Choice(recipe, plan, partial(describe_layers, calibration, plan), time.perf_counter() - start)
+
+
+def _by_block(task: Task, stages: Stages, recipes: list[Recipe], hessians: bool, folder: Path) -> Iterator[Choice]:
+    (scope, one_at_a_time), cfg = calibration_needs(recipes[0]), task.cfg
+    feed, batches = Feed(task.calibrate_on), list(CalibrationBatches(task, one_at_a_time))
+    watching = Watching(feed=feed, scope=scope, rows=cfg.calibration.rows, seed=cfg.seed, hessians=hessians)
+    folder /= digests.of_data([recipe.describe() for recipe in recipes])
+    found = plans_by_block(stages, batches, recipes, watching, folder, describe_layers)
+    for recipe, (plan, layers) in zip(recipes, found, strict=True):
+        yield Choice(recipe, plan, partial(list, {layer["layer"]: layer for layer in layers}.values()), None)

@@ -18,14 +18,18 @@ from .weights import is_old_format, read_weights
 _NO_LIMIT = 10**9  # a tokenizer that states none has a larger one
 
 
-def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
-    """Load `kind`, an Auto class, or else the checkpoint's own. One that leaves weights random is refused."""
+def config_of(checkpoint: Checkpoint) -> Any:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    config = transformers.AutoConfig.from_pretrained(files(checkpoint), trust_remote_code=False)
+    return transformers.AutoConfig.from_pretrained(files(checkpoint), trust_remote_code=False)
+
+
+def build(kind: Any, checkpoint: Checkpoint, **options: Any) -> Any:
+    """Load `kind`, an Auto class, or else the checkpoint's own. One that leaves weights random is refused."""
+    config = config_of(checkpoint)
     weights = _state_dict(checkpoint)
     source = checkpoint.path if weights is None else None
-    model, report = _class_for(kind, config, checkpoint).from_pretrained(
+    model, report = class_for(kind, config, checkpoint).from_pretrained(
         source, config=config, state_dict=weights, output_loading_info=True, ignore_mismatched_sizes=True, **options
     )
     unset = sorted(report["missing_keys"]) + sorted(several(entry)[0] for entry in report["mismatched_keys"])
@@ -45,7 +49,7 @@ def _state_dict(checkpoint: Checkpoint) -> dict[str, Tensor] | None:
     return read_weights(pickled) if is_the_only_file and is_old_format(pickled) else None
 
 
-def _class_for(kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
+def class_for(kind: Any, config: Any, checkpoint: Checkpoint) -> Any:
     """An Auto class itself takes no state dict."""
     saved_from = config.architectures or []
     if kind is None and saved_from and hasattr(transformers, saved_from[0]):

@@ -10,7 +10,7 @@ from quantlib.evaluation.intervals import Difference
 
 from ..metrics.scores import FIDELITY, headline, judged, loss_of
 from ..store import Result
-from . import frames, tables
+from . import frames, tables, zero_shot
 
 Results = Mapping[str, Result]  # by label
 _HURTING = 3
@@ -78,4 +78,6 @@ def as_text(results: Results) -> str:
     note = [tables.SAMPLE_NOTE] if first["data"] == "sample" else []
     title = f"{first['model']} ({first['checkpoint']}) on {tables.sizes(results)}"
     table = tables.grid(shown(results), "simple")
+    if len(answers := zero_shot.shown({"": results})):
+        table += f"\n\n{zero_shot.TITLE}\n\n{tables.grid(answers.drop(columns='model'), 'simple')}"
     return "\n\n".join(filter(None, [*note, title, table, "\n".join([*lines, *tables.notes_of(results)])]))

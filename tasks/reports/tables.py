@@ -15,7 +15,7 @@ from quantlib.files import write_text
 
 from ..metrics.scores import gap, headline, values_of
 from ..store import Result
-from . import frames
+from . import frames, zero_shot
 from .formats import format_table
 
 SAMPLE_NOTE = (
@@ -26,6 +26,7 @@ SAMPLE_NOTE = (
 _TITLES = {
     "kl": "KL from FP32, in nats",
     "select_seconds": "Seconds to choose the formats",
+    "megabytes": "Size in MB, with the embedding and the head in FP32",
     "agreement": "Agreement with FP32, in percent",
 }
 
@@ -134,6 +135,8 @@ def _sections(table: Mapping[str, Any], rows: list[Row]) -> tuple[dict[str, pd.D
     if baseline and deltas:
         sections["Minus FP32, with the paired bootstrap's 95% interval"] = pd.DataFrame(deltas, columns=quantized)
     sections |= {_TITLES.get(extra, extra): pd.DataFrame(lines, columns=quantized) for extra, lines in others.items()}
+    if len(answers := zero_shot.shown({row.name: row.results for row in rows})):
+        sections[zero_shot.TITLE] = answers
     if table["name"] == "table4" and deltas:
         sections["Over the formats: mean and standard deviation"] = _spread(rows)
     return sections, long

@@ -61,6 +61,34 @@ def gpt():
     return transformers.GPT2LMHeadModel(config).eval(), torch.randint(99, (6, 7))
 
 
+LAYOUTS = {
+    "llama": {},
+    "qwen2": {"tie_word_embeddings": True},
+    "qwen3": {"head_dim": 32, "tie_word_embeddings": True},
+    "gemma2": {"head_dim": 32, "sliding_window": 4},
+    "gemma3_text": {"head_dim": 32, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "gpt2": {},
+    "mixtral": {"num_local_experts": 4},
+    "qwen3_moe": {"head_dim": 32, "num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
+}
+
+
+def language_model(layout="llama", blocks=2):
+    """With a few loud channels, as trained ones have."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "num_key_value_heads": 1}
+    options = sizes | LAYOUTS[layout] | {"num_hidden_layers": blocks, "vocab_size": 99, "max_position_embeddings": 64}
+    if "layer_types" in options:
+        options["layer_types"] = options["layer_types"][:blocks]
+    tokens = {"bos_token_id": 0, "eos_token_id": 0, "pad_token_id": 0}
+    config = transformers.AutoConfig.for_model(layout, initializer_range=0.1, **options, **tokens)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("layernorm.weight"):
+            parameter.data[:3] += 8
+        parameter.data = parameter.data.bfloat16().float()
+    return model, torch.randint(1, 99, (8, 24))
+
+
 MODELS = [cnn, encoder, gpt]
 
 

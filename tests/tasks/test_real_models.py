@@ -9,8 +9,9 @@ import pytest
 import torch
 
 import quantlib as ql
-from quantlib_tasks.engine import evaluation, planning
+from quantlib_tasks.engine import planning
 from quantlib_tasks.engine.experiment import Experiment
+from quantlib_tasks.engine.outcomes import outcomes_of
 from quantlib_tasks.engine.tasks import build_task
 from quantlib_tasks.errors import Unavailable
 
@@ -33,7 +34,7 @@ def task_for(*overrides):
 )
 def test_fp32_scores(model, metric, expected):
     task = task_for(f"model={model}")
-    [outcomes] = evaluation.outcomes_of(task, [])
+    [outcomes] = outcomes_of(task, [])
     assert task.score(outcomes, np.ones((1, len(outcomes)), int))[metric] == pytest.approx([expected], abs=0.005)
 
 
