@@ -13,7 +13,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # The stamp's name is the extra that it installs. PINNED=1 takes the versions that made the published results.
-.venv/.openmmlab .venv/.dev .venv/.bench: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.openmmlab .venv/.dev .venv/.bench .venv/.lm-eval: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(if $(PINNED),--constraint constraints.txt) --editable '.[openmmlab,$*]'
 	@# llm-compressor runs on a newer torch than it allows.
 	$(if $(filter bench,$*),$(BIN)/python -m pip install --quiet --no-deps llmcompressor==0.16.0 auto-round==0.17.0)
@@ -24,10 +24,12 @@ $(BIN)/python:
 $(TABLES): install
 	@$(RUN) table=$@ $(ARGS)
 
+llm: .venv/.lm-eval
+
 finetune: install
 	@$(BIN)/python -m quantlib_tasks.cli.finetune $(ARGS)
 
-replicate: $(TABLES)
+replicate: $(filter-out llm,$(TABLES))
 	@$(MAKE) --no-print-directory claims
 
 claims: install

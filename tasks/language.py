@@ -95,7 +95,7 @@ class Perplexity(Task):
             self.protocol["each_window_opens_with"] = tokenizer.convert_ids_to_tokens(opening)
         self.prepare = _stack
         if self._goes_by_block(checkpoint, empty):
-            self.stages = streaming.stages_of(checkpoint, empty, self.dtype, device)
+            self.stages = streaming.stages_of(checkpoint, empty, device)
             self.model = self.stages.model
         else:
             self.use(hf.build(transformers.AutoModelForCausalLM, checkpoint, dtype=self.dtype))

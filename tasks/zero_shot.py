@@ -1,6 +1,9 @@
 """Zero-shot questions for a language model. lm-eval writes the prompts and marks the answers."""
 
+import io
+import json
 import logging
+from contextlib import redirect_stderr
 from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
@@ -22,6 +25,19 @@ from .language import Perplexity
 from .task import Outcome, Task, column
 
 _KINDS = ("multiple_choice", "loglikelihood")
+_CHOICE = {
+    "output_type": "multiple_choice",
+    "doc_to_text": "{{query | trim}}\nAnswer:",
+    "doc_to_choice": "choices",
+    "doc_to_target": "gold",
+    "metric_list": [{"metric": "acc"}, {"metric": "acc_norm"}],
+}
+_CLOZE = {
+    "output_type": "loglikelihood",
+    "doc_to_text": "context",
+    "doc_to_target": " {{continuation}}",
+    "metric_list": [{"metric": "acc"}],
+}
 Request = tuple[list[int], int]  # the tokens of a prompt and an answer, and where the answer starts
 
 
@@ -33,18 +49,29 @@ def load_questions(cfg: DictConfig) -> dict[str, Any]:
 
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     wanted = [str(Path(own).expanduser()) if str(own).endswith((".yaml", ".yml")) else str(own) for own in cfg.lm.tasks]
-    manager = TaskManager(include_defaults=not all(Path(own).is_file() for own in wanted))
-    for name in wanted:
-        if not Path(name).is_file() and name not in manager.all_tasks:
-            raise unknown("lm-eval task or task file", name, manager.all_tasks)
+    specs = [_from_data_root(name, cfg.data.root) or name for name in wanted]
+    names = [own for own in specs if isinstance(own, str) and not Path(own).is_file()]
+    manager = TaskManager(include_defaults=bool(names))  # listing them takes seconds
+    for name in set(names) - set(manager.all_tasks):
+        raise unknown("lm-eval task or task file", name, manager.all_tasks)
     try:
-        found = manager.load(wanted)["tasks"]
+        found = manager.load(specs)["tasks"]
     except Exception as error:  # of the hub's client, of datasets, or of the task's own file
         raise Unavailable(f"Cannot load lm.tasks={', '.join(wanted)}: {first_line(error)}") from error
     for name, task in found.items():
         if task.OUTPUT_TYPE not in _KINDS:
             raise ValueError(f"lm.tasks takes tasks that rank given answers, and {name} is {task.OUTPUT_TYPE}.")
     return found
+
+
+def _from_data_root(name: str, root: str | None) -> dict[str, Any] | None:
+    """The task for a local copy of a set, with lm-eval's prompt."""
+    if not (root and (path := Path(root, "zero-shot", f"{name}.jsonl").expanduser()).is_file()):
+        return None
+    with path.open(encoding="utf-8-sig") as file:
+        kind = _CHOICE if "choices" in json.loads(next(filter(str.strip, file), "{}")) else _CLOZE
+    source = {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": str(path)}}, "test_split": "test"}
+    return {"task": name, **source, **kind}
 
 
 def _request(tokenizer: Any, longest: int, prompt: str, answer: str) -> Request:
@@ -77,7 +104,8 @@ class ZeroShot(Task):
         self._tokens_at_once = 1024 if self.device.type == "cpu" else 4096
         questions.set_fewshot_seed(1234)
         chosen = draw(list(range(len(questions.eval_docs))), self.cfg.lm.questions or len(questions.eval_docs), 0)
-        questions.build_all_requests(samples=sorted(chosen))
+        with redirect_stderr(io.StringIO()):  # its progress bar cannot be turned off
+            questions.build_all_requests(samples=sorted(chosen))
         encode = partial(_request, language.tokenizer, language.longest)
         by_question = ([*own] for _, own in groupby(questions.instances, lambda instance: instance.doc_id))
         samples = [Sample([encode(*instance.args) for instance in own], own[0].doc) for own in by_question]

@@ -11,3 +11,5 @@ columns:
   NVFP4: nvfp4
   MXFP4: mxfp4
 also: [kl, megabytes]
+zero_shot:  # unless lm.tasks names some for every row
+  smollm2: [lambada_openai, arc_easy, piqa]

@@ -70,12 +70,11 @@ def calibrate(
     feed = Feed(forward or call_model, mask, samples)
     options = Watching(feed=feed, scope=checked_scope(scope), rows=rows, seed=seed, fold=fold, hessians=hessians)
     identity = fingerprint(model := eager(model))
-    model = independent_copy(model)
     if batches is None:
         sites = {seen.site.layer: seen for seen in sites_by_type(model)}
         found = Calibration(sites=sites, heads=_heads(model, sites), fingerprint=identity)
     else:
-        found = observe(model, batches, options, identity)
+        found = observe(independent_copy(model), batches, options, identity)
     if not found.sites:
         reasons = "".join(f" {layer!r}: {reason}." for layer, reason in list(found.skipped.items())[:3])
         raise ValueError(f"No convolution or linear layer was found to quantize.{reasons}")

@@ -58,10 +58,10 @@ def answer(contenders: Sequence[Contender], metric: str, tolerance: float, sampl
     hopeful = _smallest([own for own in undecided if not choice or own.megabytes * _SAME_SIZE < choice.megabytes])
     sentences = []
     if choice:
-        size = f"At {choice.megabytes:.3g} MB it is the smallest that stays within {limit}"
+        size = f"At {choice.megabytes:.4g} MB it is the smallest that stays within {limit}"
         sentences.append(f"Use {choice.label}. {size}: its loss is {choice.loss}.")
     if hopeful:
-        question = f"whether {hopeful.label} ({hopeful.megabytes:.3g} MB) stays within {limit}"
+        question = f"whether {hopeful.label} ({hopeful.megabytes:.4g} MB) stays within {limit}"
         enough = _enough(hopeful.loss, tolerance, samples)
         sentences.append(f"{samples:,} samples cannot tell {question}: its loss is {hopeful.loss}. {enough}")
     if not sentences:

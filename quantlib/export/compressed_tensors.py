@@ -45,8 +45,8 @@ def _check_folder(folder: Path) -> None:
         raise ValueError(f"{folder} holds another model. Export to a new folder.")
 
 
-def _tensors(part: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]]:
-    """Of a quantized model, or of one stage of it."""
+def _tensors(part: nn.Module, dtype: torch.dtype, done: set[str]) -> Iterator[tuple[str, Tensor]]:
+    """Of a quantized model, or of one stage of it, but for the entries of its state dict that are `done`."""
     sites = [own.site for own in sites_of(part).values()]
     layers = {site.layer: site for site in sites if site.address.kind == "linear"}
     smoothed = (site for site in sites if site.smoothing is not None)
@@ -55,11 +55,15 @@ def _tensors(part: nn.Module, dtype: torch.dtype) -> Iterator[tuple[str, Tensor]
     for name, tensor in part.state_dict().items():
         module, _, own = name.rpartition(".")
         divisor = divisors.get(module)
+        is_tied = identity_of(tensor) in seen  # a head that is tied to the embedding has no entry
+        seen.add(identity_of(tensor))
+        if name in done or is_tied:
+            continue
+        done.add(name)
         if module in layers and own == "weight":
             encoded = _layer(part, layers[module], divisor, dtype)
             yield from ((f"{module}.{key}", value) for key, value in encoded.items())
-        elif identity_of(tensor) not in seen:  # a head that is tied to the embedding has no entry
-            seen.add(identity_of(tensor))
+        else:
             values = tensor.cpu() if divisor is None else (tensor.cpu().movedim(0, -1) / divisor.cpu()).movedim(-1, 0)
             yield name, values.to(dtype) if values.is_floating_point() else values
     for site in sites:
@@ -91,8 +95,6 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
         shard.clear()
 
     for name, tensor in tensors:
-        if name in files or name in shard:  # each stage has the tensors outside the blocks
-            continue
         shard[name], total = tensor.contiguous(), total + tensor.nbytes
         if sum(own.nbytes for own in shard.values()) > _SHARD_BYTES:
             flush()
@@ -140,7 +142,7 @@ def write_checkpoint(
         draft = Path(name)
         tokenizer.save_pretrained(draft) if tokenizer is not None else _copy_tokenizer(model, draft)
         _write_config(model, plan, dtype, draft)
-        _write_shards(chain.from_iterable(map(partial(_tensors, dtype=dtype), parts)), draft)
+        _write_shards(chain.from_iterable(map(partial(_tensors, dtype=dtype, done=set()), parts)), draft)
         folder.mkdir(exist_ok=True)
         # Without its index, a folder that is half replaced cannot load.
         for earlier in (folder / _INDEX, *folder.glob("model-[0-9][0-9][0-9][0-9][0-9].safetensors")):

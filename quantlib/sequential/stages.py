@@ -160,7 +160,8 @@ class Stages:
 
     def quantized(self, plan: Plan, doing: str) -> Iterator[nn.Module]:
         """Each stage in turn, to read but not to run."""
-        return (self.stage(index, Path(), plan) for index in self.progress(doing))
+        # The last has every layer outside the blocks.
+        return (self.stage(len(self.blocks) - index, Path(), plan) for index in self.progress(doing))
 
     def _home_of(self, layer: str) -> int:
         return next((index for index, name in enumerate(self.blocks) if layer.startswith(f"{name}.")), len(self.blocks))

@@ -112,6 +112,8 @@ def checked_rows(cfg: DictConfig) -> list[tuple[str, DictConfig]]:
                 own.model = OmegaConf.merge(base, options, changed)
                 if task:
                     own.glue.task = task_name(task)
+                if own.lm.tasks is None:
+                    own.lm.tasks = cfg.table.get("zero_shot", {}).get(own.model.label)
             settings.check(own)
             rows.append((task_name(task) if task else str(own.model.label), own))
     return rows

@@ -23,7 +23,8 @@ _SHOWN_ELSEWHERE = ("model.label", "model.name", "model.task", "model.library", 
 
 def plan_details(plan: ql.Plan) -> dict[str, Any]:
     heads = [layer for layer, reason in plan.skipped.items() if reason == FLOAT_HEAD]
-    notes = [f"{plan.recipe['name']} leaves {head} in float; format.quantize_head=true includes it." for head in heads]
+    remedy = "" if plan.recipe.get("target") == "vllm" else "; format.quantize_head=true includes it"
+    notes = [f"{plan.recipe['name']} leaves {head} in float{remedy}." for head in heads]
     return {"bits": plan.bits, "mac_share": plan.mac_share, "skipped": plan.skipped, "notes": notes}
 
 

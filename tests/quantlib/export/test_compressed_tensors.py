@@ -22,8 +22,8 @@ SCHEMES = {
     "int3": ("w4a16", {"weight_candidates": "int3", "group_size": 64}),
     "w8a16": ("int8", {"candidates": [], "weight_candidates": "int8"}),
     "nvfp4": ("nvfp4", {"compensation": True, "weight_scale": "clip", "smoothing": True}),
-    "mxfp4": ("mxfp4", {}),
-    "mxfp8": ("mxfp8", {"smoothing": True}),
+    "mxfp4": ("mxfp4", {"smoothing": True}),
+    "mxfp8": ("mxfp8", {}),
     "kv cache": ("fp8", {"scope": "kv_cache"}),
     "mixed": ("fp8", {"overrides": {"*.0.mlp": "w4a16", "*.1.self_attn": "w8a8"}, "exclude": "*.1.mlp.down_proj"}),
 }
