@@ -9,6 +9,10 @@ from ..plan.products import linear
 _STRIP = 256
 
 
+def _version(x: Tensor) -> int:
+    return 0 if x.is_inference() else x._version
+
+
 class Moments:
     """Layers that read the same tensor, as query, key and value do, share one."""
 
@@ -18,13 +22,13 @@ class Moments:
         self._last: tuple[weakref.ref[Tensor], int] | None = None
 
     def has_seen(self, x: Tensor) -> bool:
-        return self._last is not None and self._last[0]() is x and self._last[1] == x._version
+        return self._last is not None and self._last[0]() is x and self._last[1] == _version(x)
 
     def add(self, x: Tensor, rows: Tensor) -> None:
         """`rows` are those of x that count."""
         if self.has_seen(x):
             return
-        self._last, rows = (weakref.ref(x), x._version), rows.float()
+        self._last, rows = (weakref.ref(x), _version(x)), rows.float()
         columns = rows.T.contiguous()
         # The matrix is symmetric, so strips down to the diagonal take little over half of the work.
         for start in range(0, len(columns), _STRIP):

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_PROBES = 32
+
 
 class Prepared[T]:
     """A write through `.data` leaves a tensor's version as it is. It does end copy-on-write, so that is the alarm."""
@@ -32,12 +34,20 @@ _armings: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.Weak
 
 
 def _arm(weight: Tensor) -> None:
-    if not torch._C._is_cow_tensor(weight) or weight.untyped_storage() not in _armings:
-        _armings[weight.untyped_storage()] = object()
-        with suppress(RuntimeError):  # a mapped file or shared memory, where the version has to do
+    storage = weight.untyped_storage()
+    # One that cannot be resized is a mapped file's, or has a NumPy view, through which writes would go unseen.
+    if storage.resizable() and not (torch._C._is_cow_tensor(weight) and storage in _armings):
+        _armings[storage] = object()
+        with suppress(RuntimeError):  # as in shared memory
             torch._lazy_clone(weight.detach())
 
 
 def _stamp(weight: Tensor) -> tuple[object, ...]:
     place = _armings.get(weight.untyped_storage()), weight.storage_offset(), weight.stride()
-    return place, weight.is_inference() or weight._version, torch._C._is_cow_tensor(weight)
+    return place, weight.is_inference() or weight._version, torch._C._is_cow_tensor(weight) or _probe(weight)
+
+
+def _probe(weight: Tensor) -> tuple[int, list[float]]:
+    """Where no alarm can be set, its address and a few of its values."""
+    step = max(weight.numel() // _PROBES, 1) | 1
+    return weight.data_ptr(), weight.detach().as_strided(((weight.numel() - 1) // step + 1,), (step,)).tolist()

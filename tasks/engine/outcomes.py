@@ -2,9 +2,11 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from itertools import batched
+from contextlib import contextmanager, nullcontext, suppress
+from itertools import batched, count
 from pathlib import Path
 
+import filelock
 import torch
 from torch import nn
 
@@ -33,20 +35,30 @@ def outcomes_by_plan(task: Task, plans: Sequence[FiledPlan], store: Store, input
 
     model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())
     at_once = 1 if task.stages else max(int(task.cfg.eval.memory_gb * 2**30 / model_bytes), 1)
-    float_path = progress_path({})
-    reference = _ready(task, None, float_path)
-    for number, group in enumerate([*batched(plans, at_once, strict=False)] or [()]):
-        paths = [progress_path(files) for _, files in group]
-        models = [_ready(task, plan, path) for (plan, _), path in zip(group, paths, strict=True)]
-        journals = [Journal(path.with_suffix(".jsonl")) for path in (float_path, *paths)]
-        exact, *outcomes = outcomes_of(task, models, journals, reference)
-        del models
-        if not number:
-            yield exact
-        for own, path in zip(outcomes, paths, strict=True):
+    with _to_itself(progress_path({})) if task.stages else nullcontext(progress_path({})) as float_path:
+        reference = _ready(task, None, float_path)
+        for number, group in enumerate([*batched(plans, at_once, strict=False)] or [()]):
+            paths = [progress_path(files) for _, files in group]
+            models = [_ready(task, plan, path) for (plan, _), path in zip(group, paths, strict=True)]
+            journals = [Journal(path.with_suffix(".jsonl")) for path in (float_path, *paths)]
+            exact, *outcomes = outcomes_of(task, models, journals, reference)
+            del models
+            if not number:
+                yield exact
+            for own, path in zip(outcomes, paths, strict=True):
+                yield own
+                forget(path)
+        forget(float_path)
+
+
+@contextmanager
+def _to_itself(folder: Path) -> Iterator[Path]:
+    """Runs of other formats need FP32's activations too, and each removes them as it goes."""
+    for number in count():
+        (own := folder.with_name(f"{folder.name}-{number}")).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(filelock.Timeout), filelock.FileLock(own.with_suffix(".lock"), blocking=False):
             yield own
-            forget(path)
-    forget(float_path)
+            return
 
 
 def _ready(task: Task, plan: ql.Plan | None, folder: Path) -> nn.Module:

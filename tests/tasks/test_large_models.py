@@ -41,7 +41,7 @@ def test_streamed_shards_give_the_same_plans_and_scores(layout, here, monkeypatc
         assert whole == streamed or layout == "mixtral"  # whose experts may come in another order
     whole, streamed = (scores(on, "comparison") for on in ("false", "true"))
     assert whole.equals(streamed) and whole.kl[1] > 0
-    assert not [*Path("true/progress").iterdir()]
+    assert {path.suffix for path in Path("true/progress").iterdir()} <= {".lock"}
 
 
 @pytest.mark.parametrize("loads", [2, 7, 10])  # while choosing, running FP32, and running the quantized model

@@ -186,6 +186,15 @@ def test_any_change_to_one_weight_is_seen(kind, recipe, device):
             assert relative_error(run(twin, x.to(device)).cpu(), expected) < 1e-6
 
 
+@pytest.mark.parametrize("share", [lambda weight: weight.detach().numpy(), lambda weight: weight.data.share_memory_()])
+def test_a_change_through_memory_that_is_shared_is_seen(share):
+    quantized = ql.quantize(nn.Linear(16, 8, bias=False), [x := torch.randn(4, 16)], "int8")
+    values = share(quantized.weight)
+    before = run(quantized, x)
+    values *= -1
+    assert run(quantized, x).equal(-before)
+
+
 def test_a_change_is_seen_by_each_site_that_shares_the_parameter():
     model, x = encoder()
     plan = ql.select(ql.calibrate(model, [x]), "int8")
