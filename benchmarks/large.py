@@ -5,7 +5,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -33,8 +32,8 @@ def save_like_llama_7b(folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
 
 
-def measured(words: list[str]) -> tuple[float, float]:
-    """Peak resident gigabytes, and minutes."""
+def _peak(words: list[str]) -> float:
+    """Resident, in gigabytes."""
     with tempfile.TemporaryDirectory() as output:
         command = [
             sys.executable,
@@ -44,11 +43,11 @@ def measured(words: list[str]) -> tuple[float, float]:
             "device=cpu",
             f"output={output}",
         ]
-        start, process = time.perf_counter(), subprocess.Popen(command, stdout=sys.stderr)
+        process = subprocess.Popen(command, stdout=sys.stderr)
         _, status, usage = os.wait4(process.pid, 0)
     if status:
         raise ValueError(f"{' '.join(words)} failed.")
-    return usage.ru_maxrss * 1024 / 1e9, (time.perf_counter() - start) / 60
+    return usage.ru_maxrss * 1024 / 1e9
 
 
 def run() -> Iterator[dict[str, Any]]:
@@ -60,6 +59,6 @@ def run() -> Iterator[dict[str, Any]]:
             ("Like Llama-2-7B, random", 13.5, ["model=hf", f"model.name={folder}"], "fp8", 64, 6),
         ]
         for name, size, model, recipe, window, limit in jobs:
-            peak, minutes = measured([*model, f"format={recipe}", f"lm.window={window}", "lm.samples=1", "lm.limit=1"])
-            row = {"model": name, "weights, GB": size, "format": recipe, "window": window, "minutes": minutes}
+            peak = _peak([*model, f"format={recipe}", f"lm.window={window}", "lm.samples=1", "lm.limit=1"])
+            row = {"model": name, "weights, GB": size, "format": recipe, "window": window}
             yield row | {"peak, GB": peak, "target": limit, "met": peak < limit}

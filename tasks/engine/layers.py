@@ -8,6 +8,7 @@ from torch import Tensor
 import quantlib as ql
 from quantlib.calibration.observers import Distribution
 from quantlib.calibration.statistics import SiteStatistics
+from quantlib.formats import FORMAT_NAMES
 from quantlib.plan import Quantization, Site
 from quantlib.plan.matrices import smoothed
 
@@ -37,7 +38,8 @@ def _side(side: str, how: Quantization, histogram: list[float] | None) -> dict[s
 
 def _has_one_grid(how: Quantization) -> bool:
     """Whether the format's own values, at a static scale, are those that the side is rounded to."""
-    return how.scale is not None and not how.group_size and not how.is_asymmetric
+    is_named = how.format.name in FORMAT_NAMES  # the report draws the grid from the name
+    return is_named and how.scale is not None and not how.group_size and not how.is_asymmetric
 
 
 def _input_histogram(site: Site, how: Quantization, seen: SiteStatistics) -> list[float] | None:

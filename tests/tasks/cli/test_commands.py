@@ -162,6 +162,12 @@ def test_exports(colours, capsys):
     assert loaded(torch.eye(3)[:, :, None, None]).argmax(1).tolist() == [2, 1, 0]
 
 
+@pytest.mark.parametrize("target", ["onnx", "tensorrt"])
+def test_a_targets_own_formats_reach_the_report(target, colours):
+    quantlib_run(*colours, "format=auto", f"format.target={target}")
+    assert "int8_" in next(Path("outputs/reports").iterdir()).read_text()
+
+
 def test_help_and_a_finished_run_do_not_import_torch(colours):
     quantlib_run(*colours)
     script = "import sys\nfrom quantlib_tasks.cli import main\ntry: main()\nfinally: assert 'torch' not in sys.modules"
