@@ -23,12 +23,12 @@ if TYPE_CHECKING:
     from .formats import get_format as get_format
     from .pipeline import compare as compare
     from .pipeline import quantize as quantize
+    from .pipeline import select as select
     from .plan import Plan as Plan
     from .recipes import Recipe as Recipe
     from .recipes import get_recipe as get_recipe
     from .runtime import apply as apply
     from .runtime import plan_of as plan_of
-    from .selection import select as select
 
 _HOMES = {
     "Calibration": "calibration",
@@ -51,7 +51,7 @@ _HOMES = {
     "get_recipe": "recipes",
     "apply": "runtime",
     "plan_of": "runtime",
-    "select": "selection",
+    "select": "pipeline",
 }
 __all__ = [*_HOMES, "mac"]
 

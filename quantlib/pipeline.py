@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
-from .calibration import calibrate
+from .budget import Judge, plan_within
+from .calibration import Calibration, calibrate
 from .calibration.batches import Feed, ForwardFunction, call_model, call_without_labels, check_count, limited
 from .calibration.sites import declared_head
 from .calibration.watching import Watching
@@ -24,7 +25,8 @@ from .interception.modules import eager
 from .plan import Plan
 from .recipes import Recipe, get_recipe, several
 from .runtime.applying import apply, check_backend
-from .selection import check_recipe, select
+from .selection import check_recipe
+from .selection.selecting import check_coverage, check_patterns, select_part
 from .sequential import Stages, blocks_of, plans_by_block
 
 if TYPE_CHECKING:
@@ -32,6 +34,37 @@ if TYPE_CHECKING:
 
 _CALIBRATION_OPTIONS = ("forward", "mask", "samples", "rows", "fold", "hessians")
 _LARGE = 10**8  # parameters
+
+
+def select(
+    calibration: Calibration,
+    recipe: str | Format | Recipe,
+    *,
+    batches: Iterable[Any] | None = None,
+    judge: Judge | None = None,
+    **options: Any,
+) -> Plan:
+    """Choose each site's formats and scales. `options` change the recipe's.
+
+    `search="exhaustive"`, `bits` and `max_drop` need the `batches` again, and so does `target="onnx"` for a model
+    with convolutions. `max_drop` also needs `judge(quantized)`, which says how much that model loses.
+    """
+    check_recipe(recipe := get_recipe(recipe, **options))
+    if not isinstance(calibration, Calibration):
+        raise ValueError(f"Expected the result of calibrate(), not {type(calibration).__name__}.")
+    _check_judge(recipe, judge)
+    check_patterns(recipe.patterns, [*calibration.sites, *calibration.skipped])
+    if recipe.has_budget:
+        plan = plan_within(calibration, recipe, batches, judge)
+    else:
+        plan = select_part(calibration, recipe, batches)
+    check_coverage(recipe, plan)
+    return plan
+
+
+def _check_judge(recipe: Recipe, judge: Judge | None) -> None:
+    if (recipe.max_drop is None) != (judge is None):
+        raise ValueError("max_drop and judge go together: judge(quantized) gives that model's loss on held-out data.")
 
 
 def quantize(
@@ -42,6 +75,7 @@ def quantize(
     inplace: bool = False,
     backend: str | None = None,
     by_block: bool | None = None,
+    judge: Judge | None = None,
     **options: Any,
 ) -> nn.Module:
     """`calibrate`, `select` and `apply` in one, with the options of all three.
@@ -52,14 +86,16 @@ def quantize(
     feeding = {name: options.pop(name) for name in _CALIBRATION_OPTIONS if name in options}
     check_recipe(recipe := get_recipe(recipe, **options))
     check_backend(backend)
+    _check_judge(recipe, judge)
     if recipe.search == "exhaustive" and isinstance(batches, Iterator):
         raise ValueError("The exhaustive search reads the data twice: pass a list or a DataLoader, not an iterator.")
     if recipe.target == "vllm":
         check_model(model)
     model, feeding = eager(model), {"hessians": recipe.wants_hessians, **feeding}
-    if by_block and batches is None:
-        raise ValueError("by_block needs calibration batches.")
-    tries_blocks = by_block or (by_block is None and batches is not None and _is_large_language_model(model))
+    can_go_by_block = batches is not None and not recipe.has_budget
+    if by_block and not can_go_by_block:
+        raise ValueError("by_block needs calibration batches, and a recipe without bits or max_drop.")
+    tries_blocks = by_block or (by_block is None and can_go_by_block and _is_large_language_model(model))
     if batches is not None and (tries_blocks or (recipe.reads_data_twice and isinstance(batches, Iterator))):
         batches = list(limited(batches, feeding.get("samples")))
     plan = None
@@ -69,9 +105,9 @@ def quantize(
             plan = _plan_by_block(model, batches, recipe, **feeding)
     if plan is None:
         # The calibration has a copy of the model, which goes before `apply` makes another.
-        plan = select(
-            calibrate(model, batches, seed=recipe.seed, scope=recipe.scope, **feeding), recipe, batches=batches
-        )
+        calibration = calibrate(model, batches, seed=recipe.seed, scope=recipe.scope, **feeding)
+        plan = select(calibration, recipe, batches=batches, judge=judge)
+        del calibration
     return apply(model, plan, inplace=inplace, backend=backend)
 
 
@@ -125,6 +161,7 @@ def compare(
         raise ValueError("Give at least one recipe to compare with fp32, such as ['int8', 'auto'].")
     for recipe in named.values():
         check_recipe(recipe)
+        _check_judge(recipe, None)
     check_tolerance("tolerance", tolerance)
     check_count("seeds", seeds, least=1)
     model, feed = eager(model), Feed(feeding["forward"], feeding.get("mask", Feed.mask))

@@ -1,6 +1,7 @@
 """Recipes: which formats compete at each site, how their scales are set, and how the winner is picked."""
 
 import json
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from fnmatch import fnmatchcase
@@ -58,6 +59,9 @@ class Recipe:
     quantize_head: bool | None = _option(None, "Of a language model; by default, yes except in block formats")
     target: str | None = _option(None, "Use only what this runtime runs", choices=TARGETS, whole_model=True)
     reduce_range: bool | None = _option(None, "For target=onnx: INT8 weights within ±64; by default, yes with GPTQ")
+    bits: float | None = _option(None, "The best plan within this many stored bits a weight", whole_model=True)
+    max_drop: float | None = _option(None, "The smallest plan that loses no more of the score", whole_model=True)
+    input_bits: int | None = _option(None, "With bits or max_drop: 8 by default, 4, or 16 for weight-only")
 
     def __post_init__(self) -> None:
         for option in ("candidates", "weight_candidates"):
@@ -80,6 +84,13 @@ class Recipe:
                     raise ValueError(f"{option.name} must be {_KINDS_OF_VALUE[option.type]}, not {value!r}.")
         if not isinstance(self.percentile, int | float) or not 1 < self.percentile <= 100:
             raise ValueError(f"percentile must be above 1 and at most 100, such as 99.99, not {self.percentile!r}.")
+        for name in ("bits", "max_drop"):
+            if (limit := getattr(self, name)) is not None and not (
+                type(limit) in (int, float) and 0 <= limit < math.inf
+            ):
+                raise ValueError(f"{name} must be a number from 0 up, not {limit!r}.")
+        if self.input_bits not in (None, 4, 8, 16):
+            raise ValueError(f"input_bits must be 4, 8 or 16, not {self.input_bits!r}.")
         if self.group_size < 0:
             raise ValueError(f"group_size must be a number of weights, such as 128, not {self.group_size}.")
         if not isinstance(self.overrides, Mapping):
@@ -99,13 +110,18 @@ class Recipe:
         return *self.include, *self.exclude, *map(str, self.overrides)
 
     @property
+    def has_budget(self) -> bool:
+        return self.bits is not None or self.max_drop is not None
+
+    @property
     def wants_hessians(self) -> bool:
         """Below 8 bits, GPTQ gains much from all of a layer's input rows over a sample of them."""
-        return any(own.compensation and format.bits < 8 for own in self.variants() for format in own.weight_formats)
+        widths = (format.bits for own in self.variants() if own.compensation for format in own.weight_formats)
+        return self.has_budget or min(widths, default=8) < 8
 
     @property
     def reads_data_twice(self) -> bool:
-        return self.search == "exhaustive" or self.target == "onnx"
+        return self.search == "exhaustive" or self.target == "onnx" or self.has_budget
 
     def _overridden(self, override: Any) -> "Recipe":
         if not isinstance(override, Mapping):
@@ -134,7 +150,7 @@ class Recipe:
         for wish in (self.quantize_head, own.quantize_head):
             if wish is not None:
                 return wish
-        return not any(format.block for format in (*own.candidates, *own.weight_candidates))
+        return not self.has_budget and not any(format.block for format in (*own.candidates, *own.weight_candidates))
 
     def variants(self) -> list["Recipe"]:
         return [self, *map(self._overridden, self.overrides.values())]

@@ -34,6 +34,8 @@ class Calibration:
     samples: int = 0
     total_macs: float = 0.0
     watcher: Watcher | None = None  # the exhaustive search runs its model again
+    model: nn.Module | None = None  # the caller's own, which a budget runs again
+    analyses: dict[str, Any] = field(default_factory=dict)  # for budgets, by the rest of the recipe
 
     def __post_init__(self) -> None:
         for layer, seen in self.sites.items():
@@ -74,7 +76,7 @@ def calibrate(
         sites = {seen.site.layer: seen for seen in sites_by_type(model)}
         found = Calibration(sites=sites, heads=_heads(model, sites), fingerprint=identity)
     else:
-        found = observe(independent_copy(model), batches, options, identity)
+        found = replace(observe(independent_copy(model), batches, options, identity), model=model)
     if not found.sites:
         reasons = "".join(f" {layer!r}: {reason}." for layer, reason in list(found.skipped.items())[:3])
         raise ValueError(f"No convolution or linear layer was found to quantize.{reasons}")

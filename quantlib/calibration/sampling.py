@@ -34,6 +34,10 @@ class Patches(NamedTuple):
     total: int
     locate: Callable[[np.ndarray], np.ndarray]  # some rows' (rows, taps) positions, which are negative at padding
 
+    @classmethod
+    def of_rows(cls, rows: Tensor) -> "Patches":
+        return cls(rows.contiguous(), len(rows), lambda chosen: chosen[:, None])
+
     def take(self, chosen: np.ndarray) -> Tensor:
         """As (rows, taps, channels)."""
         index = self.locate(chosen)

@@ -1,13 +1,14 @@
 """Which input pixels a convolution multiplies for each position of its output."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
 from ..interception.operations import Call
+from .sampling import Patches
 
 _OUTSIDE = -(1 << 56)  # stays negative whatever the other axes add
 
@@ -23,7 +24,13 @@ def _taps_along(
     return np.where((index < 0) | (index >= inputs) | (remainder > 0), _OUTSIDE, index * step)
 
 
-def locate_taps(call: Call, output: Tensor, positions: np.ndarray) -> np.ndarray:
+def patches_of(call: Call, output: Tensor) -> Patches:
+    """The rows of a convolution, in the order of its output's positions."""
+    pixels = call.input.movedim(call.channel_axis, -1).flatten(0, -2).contiguous()
+    return Patches(pixels, output.numel() // output.shape[call.channel_axis], partial(_locate_taps, call, output))
+
+
+def _locate_taps(call: Call, output: Tensor, positions: np.ndarray) -> np.ndarray:
     """The pixels that a convolution multiplies at some positions of its output. Padding is negative."""
     rank = call.weight.ndim - 2
 

@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ from .parameters import ParameterUses
 from .sampling import Patches, RowSampler
 from .sites import layer_name
 from .statistics import SiteObserver
-from .taps import locate_taps
+from .taps import patches_of
 
 NEEDS_SCOPE = "it multiplies two activations, which takes scope=attention"
 CHANGING_WEIGHT = "its weight changes from call to call"
@@ -142,13 +141,11 @@ class Watcher(Handler):
 
     def _layer(self, frame: Frame, address: Address, call: Call, output: Tensor) -> None:
         if call.kind == "linear":
-            pixels = self._padding.rows(call.input, frame.time_first).contiguous()
-            patches = Patches(pixels, len(pixels), lambda chosen: chosen[:, None])
-            macs = len(pixels) * call.weight.numel()
+            patches = Patches.of_rows(self._padding.rows(call.input, frame.time_first))
         else:
-            pixels = call.input.movedim(call.channel_axis, -1).flatten(0, -2).contiguous()
-            count = output.numel() // output.shape[call.channel_axis]
-            patches, macs = Patches(pixels, count, partial(locate_taps, call, output)), call.macs(output)
+            patches = patches_of(call, output)
+        pixels = patches.pixels
+        macs = len(pixels) * call.weight.numel() if call.kind == "linear" else call.macs(output)
         site = self._site(frame, address, macs)
         self._note_weight(site, address, call, outputs=output.shape[call.channel_axis])
         if self._listener and len(pixels):
@@ -161,8 +158,8 @@ class Watcher(Handler):
         # A mixture's experts are too many, and each sees few rows.
         if self._options.hessians and call.kind == "linear" and not address.is_stacked:
             shared = (own for own in self._last_moments if own.has_seen(call.input))
-            site.moments = site.moments or next(shared, None) or Moments(pixels)
-            site.moments.add(call.input, pixels)
+            site.moments = site.moments or next(shared, None) or Moments(pixels[None])
+            site.moments.add(call.input, pixels[None])
             self._last_moments = [site.moments]
 
     def _turn(self, layer: str) -> int:

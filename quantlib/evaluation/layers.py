@@ -13,6 +13,8 @@ from ..selection.output_errors import energy
 if TYPE_CHECKING:
     import pandas as pd
 
+_WEIGHTS = 1 << 21  # of a larger layer, some of the output channels stand for all
+
 
 @torch.no_grad()
 @without_tf32()
@@ -27,9 +29,11 @@ def layer_errors(calibration: Calibration, plan: Plan) -> "pd.DataFrame":
         if (seen := calibration.sites.get(site.layer)) and seen.rows:
             x, matrix, shares = seen.rows.values.float(), seen.matrix(), seen.rows.shares
             rounded = site.round_input(x, seed=site.seed)
-            from_both = multiply_rows(rounded, site.effective_matrix(matrix) - matrix)
+            some = slice(None, None, max(matrix.numel() // _WEIGHTS, 1) if len(matrix) == 1 else 1)
+            change, matrix = (own[:, some].contiguous() for own in (site.effective_matrix(matrix) - matrix, matrix))
+            from_both = multiply_rows(rounded, change)
             from_input = multiply_rows(rounded - x, matrix)
-            from_both += from_input if site.bias_shift is None else from_input + site.bias_shift.to(x.device)
+            from_both += from_input if site.bias_shift is None else from_input + site.bias_shift[some].to(x.device)
             signal = float(energy(multiply_rows(x, matrix), shares)) or 1.0
             errors[site.layer] = [float(energy(noise, shares)) / signal for noise in (from_both, from_input)]
     return pd.DataFrame.from_dict(errors, "index", columns=["error", "input_error"]).rename_axis("layer")

@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _BACKWARD_PASSES = 2
-_MEASURED = 5  # of the layers that the estimate ranks worst
 _ROWS_PER_GATE, _MOST_GATES = 16, 64  # for each sample
 
 
@@ -151,12 +150,13 @@ def sensitivity(
     forward: ForwardFunction | None = None,
     mask: str | MaskFunction | None = "attention_mask",
     samples: int | None = None,
+    measured: int = 5,
 ) -> "pd.DataFrame":
     """Each layer's `damage` when it alone is quantized as `plan` says, worst first. `model` is the float model.
 
     Damage is the KL divergence from the float model's logits, or any other output's relative squared error. One
-    forward and two backward passes estimate it for all layers. The worst few, and any that no gradient reaches, are
-    then measured, which `is_measured` says.
+    forward and two backward passes estimate it for all layers. The `measured` worst, and any that no gradient
+    reaches, are then measured, which `is_measured` says.
     """
     import pandas as pd
 
@@ -169,7 +169,7 @@ def sensitivity(
         estimates = pd.DataFrame([rig.estimate(batch) for batch in batches])
         damage = estimates.sum(min_count=1).to_numpy(copy=True)
     is_measured = ~np.isfinite(damage)
-    is_measured[np.argsort(-np.where(is_measured, -1, damage))[:_MEASURED]] = True
+    is_measured[np.argsort(-np.where(is_measured, -1, damage))[:measured]] = True
     damage[is_measured], size = 0, 0.0
     for batch in batches:
         size += _size(reference := rig.reference(batch))

@@ -18,7 +18,7 @@ from . import composites, operations
 from .operations import Call
 
 _BATCHED_PRODUCTS = {torch.bmm, Tensor.bmm, torch.matmul, Tensor.matmul, Tensor.__matmul__}
-_SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__}
+SUMS = {torch.add, Tensor.add, Tensor.add_, Tensor.__add__, Tensor.__iadd__}
 _METADATA = {"size", "dim", "numel", "stride", "is_contiguous", "is_floating_point", "__len__", "__get__"}
 
 
@@ -193,7 +193,7 @@ def _locate(handler: Handler, call: Call) -> Address | None:
 
 def address_of_sum(frame: Frame, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Address | None:
     """Counts the call, if it adds two tensors."""
-    if func not in _SUMS or kwargs or len(args) != 2 or not all(isinstance(x, Tensor) for x in args):
+    if func not in SUMS or kwargs or len(args) != 2 or not all(isinstance(x, Tensor) for x in args):
         return None
     frame.calls["sum"] += 1
     return Address(kind="sum", caller=frame.name, ordinal=frame.calls["sum"] - 1)

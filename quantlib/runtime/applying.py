@@ -22,6 +22,7 @@ from ..interception.modules import (
     standard_kind,
 )
 from ..interception.wrapping import wrap
+from ..memory import release_freed
 from ..plan import Plan, QuantizedWeight, Site
 from ..plan.matrices import unsmoothed
 from . import floats, layout
@@ -32,6 +33,7 @@ from .tensor_cores import TensorCores
 
 # The fastest first. By default each site takes the first that supports it.
 BACKENDS: dict[str, type[Simulation]] = {"integer": IntegerKernels, "tensor_cores": TensorCores, "simulate": Simulation}
+_RELEASE_BYTES = 1 << 26
 Weights = Mapping[str, QuantizedWeight]  # by layer
 
 
@@ -55,7 +57,7 @@ def owned_parameters(plan: Plan) -> dict[str, list[Site]]:
 
 
 def _round_weights(model: nn.Module, plan: Plan, stored: Weights) -> Weights:
-    weights = {}
+    weights, replaced = {}, 0
     for name, sites in owned_parameters(plan).items():
         parameter = model.get_parameter(name).detach()
         values = parameter.clone() if sites[0].address.rows else torch.empty_like(parameter)
@@ -67,6 +69,9 @@ def _round_weights(model: nn.Module, plan: Plan, stored: Weights) -> Weights:
             site.set_matrix(values, unsmoothed(matrix, site.smoothing))
             weights[site.layer] = weight.to("cpu")
         set_parameter(*holder(model, name), values)
+        if (replaced := replaced + values.nbytes) > _RELEASE_BYTES:
+            replaced = 0
+            release_freed()
     return weights
 
 

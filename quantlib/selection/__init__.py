@@ -1,6 +1,5 @@
-"""From a calibration and a recipe to a plan: list each site's options, pick one, and refine it."""
+"""From a calibration to a plan: each site's options, the choice among them, and refinements of that choice."""
 
 from .checks import check_recipe
-from .selecting import select
 
-__all__ = ["check_recipe", "select"]
+__all__ = ["check_recipe"]

@@ -58,9 +58,23 @@ _NEEDS: dict[str, tuple[Callable[[Recipe], bool], str]] = {
 }
 
 
+def _check_budget(recipe: Recipe, variants: list[Recipe]) -> None:
+    if recipe.bits is not None and recipe.max_drop is not None:
+        raise ValueError("Give bits or max_drop, not both.")
+    if any(own.input_bits and not own.has_budget for own in variants):
+        raise ValueError("input_bits needs bits or max_drop. Otherwise, set candidates.")
+    if not recipe.has_budget:
+        return
+    if recipe.input_bits == 16 and set(recipe.scope) - {"kv_cache"}:
+        raise ValueError("input_bits=16 leaves nothing for that scope to quantize.")
+    for option in recipe.changes().keys() & {"weight_scale", "rounding"}:
+        raise ValueError(f"bits and max_drop find the weights' scales and codes, so {option} cannot be set.")
+
+
 def check_recipe(recipe: Recipe) -> None:
     """A built-in recipe uses its own options where they apply. One that the user has set must apply somewhere."""
     variants = recipe.variants()
+    _check_budget(recipe, variants)
     runnable = [restricted(variant, recipe.target) for variant in variants]
     if any(own.reduce_range is not None for own in variants) and not (
         recipe.target == "onnx" and any(map(has_integer_kernels, runnable))

@@ -1,24 +1,50 @@
 """GPTQ: round a weight one column at a time, and let the later columns make up for the error."""
 
+from typing import Any, NamedTuple
+
 import torch
 from torch import Tensor
 
 from ..calibration.moments import Moments
 from ..calibration.sampling import Rows
-from ..plan import Quantization, QuantizedWeight
-from ..plan.matrices import by_group
+from ..plan import Quantization, QuantizedWeight, Site
+from ..plan.matrices import by_group, per_column
 from ..plan.weights import fitted, for_outputs, scales_of
 
 _DAMPING = 0.3
 _BLOCK = 128
 _WEIGHTS_AT_ONCE = 1 << 24
 _TINY = torch.finfo(torch.float32).tiny
-# The order of the columns, last first, and how much of each one's error goes to each other one.
-Feedback = tuple[Tensor, Tensor]
 
 
-def feedback_from_rows(rows: Rows, groups: int, centred: bool) -> Feedback:
-    """`centred` leaves the mean's effect to bias correction."""
+class Feedback(NamedTuple):
+    """The inputs' damped covariance, factorised."""
+
+    order: Tensor  # of the columns, last first
+    shares: Tensor  # how much of each one's error goes to each other one
+    pivots: Tensor  # in that order, each one's variance that those rounded after it do not predict
+
+    @property
+    def unpredicted(self) -> Tensor:
+        """The pivots, in the columns' own order."""
+        return self.pivots[:, self.order.argsort()]
+
+    def solve(self, products: Tensor) -> Tensor:
+        """The ridge regression's weights, from each output's (groups, outputs, columns) covariance with the inputs."""
+        options: dict[str, Any] = {"left": False, "unitriangular": True}
+        halfway = torch.linalg.solve_triangular(self.shares, products[:, :, self.order], upper=True, **options)
+        weights = torch.linalg.solve_triangular(self.shares.mT, halfway / self.pivots[:, None], upper=False, **options)
+        return weights[:, :, self.order.argsort()]
+
+
+def feedback_for(site: Site, rows: Rows, moments: Moments | None, centred: bool) -> Feedback:
+    """From the moments if there are any. `centred` leaves the mean's effect to bias correction."""
+    return (
+        feedback_from_moments(moments, site.smoothing, centred) if moments else _from_rows(rows, site.groups, centred)
+    )
+
+
+def _from_rows(rows: Rows, groups: int, centred: bool) -> Feedback:
     x, shares = by_group(rows.values.float(), groups), rows.shares / rows.shares.sum()
     if centred:
         x = x - (shares @ x)[:, None]
@@ -28,19 +54,20 @@ def feedback_from_rows(rows: Rows, groups: int, centred: bool) -> Feedback:
     order = _weakest_first(energy)
     deviation = energy[:, order].sqrt()
     x = x[:, :, order] / deviation[:, None]
-    return order, _factorised(x.mT @ x, deviation, x.shape[1])
+    return _factorised(order, x.mT @ x, deviation, x.shape[1])
 
 
 def feedback_from_moments(moments: Moments, smoothing: Tensor | None, centred: bool) -> Feedback:
     covariance = moments.covariance(centred)
+    variances = covariance.diagonal(dim1=1, dim2=2).clamp(min=0)
     # The median, since one token's huge activation can make the mean larger than nearly every channel.
-    floor = 0.01 * covariance.diagonal().median() + 1e-5 * moments.mean_squares()
-    deviation = (covariance.diagonal().clamp(min=0) + floor.clamp(min=_TINY)).sqrt()
-    correlation = covariance.div_(deviation).div_(deviation[:, None])
-    deviation = (deviation if smoothing is None else deviation / smoothing.to(deviation.device))[None]
+    floor = 0.01 * variances.median(1, keepdim=True).values + 1e-5 * moments.mean_squares()
+    deviation = (variances + floor.clamp(min=1e-8 * float(variances.max()) + _TINY)).sqrt()
+    correlation = covariance.div_(deviation[:, None]).div_(deviation[:, :, None])
+    deviation = deviation if smoothing is None else deviation / per_column(smoothing, covariance)[:, 0]
     order = _weakest_first(deviation)
-    correlation = covariance = correlation[order[:, None], order]
-    return order, _factorised(correlation[None], deviation[:, order], moments.count)
+    correlation = covariance = correlation[:, order[:, None], order]
+    return _factorised(order, correlation, deviation[:, order], moments.count)
 
 
 def _weakest_first(energy: Tensor) -> Tensor:
@@ -48,11 +75,12 @@ def _weakest_first(energy: Tensor) -> Tensor:
     return energy.sum(0).argsort(stable=True)
 
 
-def _factorised(correlation: Tensor, deviation: Tensor, rows: int) -> Tensor:
+def _factorised(order: Tensor, correlation: Tensor, deviation: Tensor, rows: int) -> Feedback:
     # With few rows to a column, the sample's correlations are largely chance.
     correlation.diagonal(dim1=1, dim2=2).fill_(1 + _DAMPING * deviation.shape[1] / rows + 0.01)
     lower = torch.linalg.cholesky(correlation).mul_(deviation[:, :, None])
-    return lower.div_(lower.diagonal(dim1=1, dim2=2)[:, None].clone()).mT.contiguous()
+    roots = lower.diagonal(dim1=1, dim2=2).clone()
+    return Feedback(order, lower.div_(roots[:, None]).mT.contiguous(), roots.square())
 
 
 def _by_column(values: float | Tensor, how: Quantization, matrix: Tensor) -> Tensor:
@@ -71,7 +99,7 @@ def compensated(feedback: Feedback, matrix: Tensor, how: Quantization) -> Quanti
 
 def _codes(feedback: Feedback, matrix: Tensor, how: Quantization) -> Tensor:
     """In the LDL form."""
-    order, shares = feedback
+    order, shares, _ = feedback
     scales, zero_points = (part if part is None else _by_column(part, how, matrix) for part in scales_of(how, matrix))
     assert scales is not None
     runs = (order // (how.group_size or len(order))).tolist()

@@ -13,7 +13,7 @@ from ..calibration import SiteStatistics
 from ..calibration.observers import Distribution
 from ..calibration.sampling import Rows
 from ..plan import Option, Quantization, Site
-from ..plan.matrices import by_group, smoothed
+from ..plan.matrices import smoothed
 from ..plan.quantization import name_of
 from ..recipes import Recipe
 from ..targets import has_integer_kernels
@@ -24,6 +24,12 @@ from .fusing import Ties, with_room_for_bias, with_whole_bias
 from .output_errors import Pair, screened_losses
 from .scale_rules import Operand
 from .selectors import SELECTORS, Selector, tensor_error
+
+
+def goes_with(input: Quantization | None, weight: Quantization, recipe: Recipe) -> bool:
+    if input and recipe.target == "vllm":
+        return input.name == weight.name
+    return not (recipe.same_family and input and input.format.is_integer != weight.format.is_integer)
 
 
 class SiteOptions:
@@ -46,7 +52,7 @@ class SiteOptions:
             weight = Operand(self.matrix(), recipe.per_channel and self.site.address.kind != "unseen")
             weights = [*map(self._searched, weight_candidates(weight, recipe))]
         lefts: list[Quantization | None] = [*inputs] or [None]
-        self.pairs: list[Pair] = [(a, b) for a in lefts for b in weights if self._go_together(a, b)]
+        self.pairs: list[Pair] = [(a, b) for a in lefts for b in weights if goes_with(a, b, recipe)]
         if not self.pairs:
             raise ValueError(f"same_family leaves layer {self.site.layer!r} no pair: one side is INT and the other FP.")
         self._errors: dict[Pair, float] = {}
@@ -67,31 +73,16 @@ class SiteOptions:
         if self.site.address.kind == "unseen" and (asked.get("per_channel") or asked.get("weight_zero_point")):
             raise ValueError(f"Without calibration batches, the output channels of layer {layer!r} are unknown.")
 
-    def _go_together(self, input: Quantization | None, weight: Quantization) -> bool:
-        if input and self.recipe.target == "vllm":
-            return input.name == weight.name
-        return not (self.recipe.same_family and input and input.format.is_integer != weight.format.is_integer)
-
     def _searched(self, weight: Quantization) -> Quantization:
         # A computed weight may differ at run time, and a site that no batch has shown has no known shape.
         has_fixed_weight = self.seen.is_constant and self.site.address.kind != "unseen"
         if not (weight.group_size and self.recipe.weight_scale == "clip" and has_fixed_weight):
             return weight
-        return refinements.searched_scales(self.matrix(), weight, self._input_energy())
-
-    def _input_energy(self) -> Tensor:
-        """Of each column, as (groups, columns). Without data they count alike."""
-        if moments := self._moments:
-            energy = moments.mean_squares()[None]
-            return energy if self.site.smoothing is None else energy / self.site.smoothing.to(energy.device) ** 2
-        if self.seen.rows is None:
-            return torch.ones_like(self.matrix()[:, 0])
-        return (rows := self.rows()).shares @ by_group(rows.values.float().square(), self.site.groups)
-
-    def _feedback(self) -> gptq.Feedback:
-        if moments := self._moments:
-            return gptq.feedback_from_moments(moments, self.site.smoothing, self.recipe.bias_correction)
-        return gptq.feedback_from_rows(self.rows(), self.site.groups, self.recipe.bias_correction)
+        if self.seen.rows is None and self._moments is None:
+            energy = torch.ones_like(self.matrix()[:, 0])
+        else:
+            energy = refinements.input_energy(self.site, self.seen.rows and self.rows(), self._moments)
+        return refinements.searched_scales(self.matrix(), weight, energy)
 
     def _input_side(self, per_token: bool) -> tuple[Operand, list[Quantization]]:
         seen, recipe, input = self.seen, self.recipe, self.seen.input
@@ -136,11 +127,7 @@ class SiteOptions:
 
     def rows(self, rows: Rows | None = None) -> Rows:
         """The sampled rows, or those given, as the quantizer meets them."""
-        if (rows := rows or self.seen.rows) is None:
-            raise ValueError(f"{self.recipe.name} needs each layer's input rows: calibrate on batches, with rows > 0.")
-        site = self.site.to(rows.values.device)
-        x = rows.values if site.offset is None else rows.values - site.offset
-        return rows if site.smoothing is None else replace(rows, values=x / site.smoothing)
+        return refinements.as_met(self.site, rows or self.seen.rows)
 
     def matrix(self) -> Tensor:
         return smoothed(self.seen.matrix(), self.site.smoothing)
@@ -201,7 +188,8 @@ class SiteOptions:
     def _refined(self, site: Site, weight: Quantization) -> Site:
         # A computed weight may differ at run time, and stored codes would silently replace it.
         if self.recipe.compensation and self.seen.is_constant:
-            stored = gptq.compensated(self._feedback(), self.matrix(), weight)
+            feedback = gptq.feedback_for(site, self.rows(), self._moments, self.recipe.bias_correction)
+            stored = gptq.compensated(feedback, self.matrix(), weight)
             site = replace(site, weight=stored.how, codes=stored.codes.cpu())
         if self.recipe.bias_correction:
             shift = refinements.bias_shift(site, self.seen.rows or self.rows(), self.seen.matrix())

@@ -1,10 +1,12 @@
 """Ways to lower a layer's error in the same formats: exact pixels, SmoothQuant, searched scales, bias correction."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..calibration.moments import Moments
 from ..calibration.observers import Distribution
 from ..calibration.sampling import Rows
 from ..codecs import blocks
@@ -20,9 +22,27 @@ from .scale_rules import Operand
 _STRENGTHS = (0.0, 0.35, 0.7, 1.0)
 _PROBE_ROWS = 256
 _PEAK_FLOOR = 0.5
-_GROUP_RATIOS = (1, 0.95, 0.9, 0.875, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5)
+_GROUP_RATIOS = (1, 0.95, 0.9, 0.875, 0.85, 0.8, 0.75, 0.7, 0.6, 0.5, 0.4)
 _BLOCK_RATIOS = (1, 0.92, 0.85, 0.78, 1.08, 1.17, 1.27, 1.38, 1.5)
 _CACHED_WEIGHTS = 1 << 19
+
+
+def as_met(site: Site, rows: Rows | None) -> Rows:
+    """A layer's input rows as its quantizer meets them."""
+    if rows is None:
+        raise ValueError("This recipe needs each layer's input rows: calibrate on batches, with rows > 0.")
+    site = site.to(rows.values.device)
+    x = rows.values if site.offset is None else rows.values - site.offset
+    return rows if site.smoothing is None else replace(rows, values=x / site.smoothing)
+
+
+def input_energy(site: Site, rows: Rows | None, moments: Moments | None) -> Tensor:
+    """Of each column after smoothing, as (groups, columns). From the moments if there are any."""
+    if moments:
+        energy = moments.mean_squares()
+        return energy if site.smoothing is None else energy / per_column(site.smoothing, energy[:, None])[:, 0] ** 2
+    assert rows is not None
+    return rows.shares @ by_group(rows.values.float().square(), site.groups)
 
 
 def pixel_steps(rows: Rows, input: Distribution) -> Tensor | None:
@@ -77,6 +97,18 @@ def smoothing_factors(rows: Rows, matrix: Tensor, input: Distribution, recipe: R
 
 def searched_scales(matrix: Tensor, how: Quantization, importance: Tensor) -> Quantization:
     """Each group's scale of least squared error, where a column counts by its input's (groups, columns) energy."""
+    if how.granularity == "tensor":
+        return how
+    if how.granularity == "channel":
+        found = searched_scales(matrix, replace(how, granularity="group", group_size=matrix.shape[2]), importance)
+        parts: dict[str, Any] = {
+            name: x.flatten() for name in ("scale", "zero_point") if isinstance(x := getattr(found, name), Tensor)
+        }
+        return replace(how, **parts)
+    return _searched_by_group(matrix, how, importance)
+
+
+def _searched_by_group(matrix: Tensor, how: Quantization, importance: Tensor) -> Quantization:
     how, width = fitted(matrix, how), max(_CACHED_WEIGHTS // matrix[:, 0].numel(), 1)
     importance, found = blocks.split(importance[:, None], how.group_size), []
     # Powers of two lie far apart, and so may a minifloat's. One above MinMax's can then be the best.

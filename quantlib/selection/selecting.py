@@ -13,13 +13,11 @@ from ..calibration.batches import limited
 from ..calibration.sampling import Patches, Rows
 from ..calibration.watching import NEEDS_SCOPE
 from ..errors import unknown
-from ..formats import Format
 from ..interception.precision import without_tf32
 from ..plan import Address, Plan
-from ..recipes import Recipe, get_recipe, matches
+from ..recipes import Recipe, matches
 from ..targets import restricted
 from . import fusing, serving
-from .checks import check_recipe
 from .options import SiteOptions
 from .output_errors import losses
 from .serving import Layers
@@ -81,7 +79,7 @@ def check_coverage(recipe: Recipe, plan: Plan) -> None:
         raise ValueError("scope=kv_cache found no attention to quantize.")
 
 
-def _assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe], dict[str, str]]:
+def assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe], dict[str, str]]:
     """Each quantized layer's recipe, and each other layer's reason."""
     watched = {*calibration.scope, *(_SCOPES_OF["product"] if {*calibration.scope} & {*_SCOPES_OF["product"]} else ())}
     if missing := set(recipe.scope) - watched:
@@ -101,7 +99,7 @@ def _assign(calibration: Calibration, recipe: Recipe) -> tuple[dict[str, Recipe]
     return recipes, skipped
 
 
-def _units(calibration: Calibration, recipes: dict[str, Recipe], target: str | None) -> list[tuple[Layers, Recipe]]:
+def units_of(calibration: Calibration, recipes: dict[str, Recipe], target: str | None) -> list[tuple[Layers, Recipe]]:
     """The layers to choose for at a time, with what is left of their recipe under the target."""
     if target == "vllm":
         return list(serving.units(calibration, recipes))
@@ -109,13 +107,23 @@ def _units(calibration: Calibration, recipes: dict[str, Recipe], target: str | N
     return [(one, fusing.for_site(restricted(own, target), one[0].site) if target else own) for one, own in units]
 
 
+def select_part(calibration: Calibration, recipe: Recipe, batches: Iterable[Any] | None) -> Plan:
+    """`select` without its checks, for a calibration that may cover only some of the model."""
+    return plan_from(calibration, recipe, *assign(calibration, recipe), batches)
+
+
 @torch.inference_mode(False)
 @torch.no_grad()
 @without_tf32()
-def select_part(calibration: Calibration, recipe: Recipe, batches: Iterable[Any] | None) -> Plan:
-    """`select` without its checks, for a calibration that may cover only some of the model."""
-    recipes, skipped = _assign(calibration, recipe)
-    units, ties = _units(calibration, recipes, recipe.target), None
+def plan_from(
+    calibration: Calibration,
+    recipe: Recipe,
+    recipes: dict[str, Recipe],
+    skipped: dict[str, str],
+    batches: Iterable[Any] | None,
+) -> Plan:
+    """`recipes` are each layer's, and `recipe` the whole model's."""
+    units, ties = units_of(calibration, recipes, recipe.target), None
     if recipe.target == "onnx":
         ties = fusing.ties_of(calibration, {layers[0].site.layer: own for layers, own in units}, batches)
     undecided: Iterable[SiteOptions] = (SiteOptions(serving.joined(layers), own, ties) for layers, own in units)
@@ -135,19 +143,3 @@ def select_part(calibration: Calibration, recipe: Recipe, batches: Iterable[Any]
         samples=calibration.samples,
         total_macs=calibration.total_macs,
     )
-
-
-def select(
-    calibration: Calibration, recipe: str | Format | Recipe, *, batches: Iterable[Any] | None = None, **options: Any
-) -> Plan:
-    """Choose each site's formats and scales. `options` change the recipe's.
-
-    `search="exhaustive"` needs the `batches` again, and so does `target="onnx"` for a model with convolutions.
-    """
-    check_recipe(recipe := get_recipe(recipe, **options))
-    if not isinstance(calibration, Calibration):
-        raise ValueError(f"Expected the result of calibrate(), not {type(calibration).__name__}.")
-    check_patterns(recipe.patterns, [*calibration.sites, *calibration.skipped])
-    plan = select_part(calibration, recipe, batches)
-    check_coverage(recipe, plan)
-    return plan

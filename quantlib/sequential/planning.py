@@ -14,6 +14,7 @@ from ..calibration.batches import Feed
 from ..calibration.calibrating import NEVER_REACHED, observe
 from ..calibration.watching import Watching
 from ..files import write_text
+from ..memory import release_freed
 from ..plan import Plan
 from ..recipes import Recipe
 from ..selection.selecting import check_coverage, check_patterns, select_part
@@ -46,6 +47,7 @@ def plans_by_block(
             )
         records.append(json.loads(path.read_text(encoding="utf-8")))
         forget_inputs(folder, index)
+        release_freed()
     macs = sum({layer: count for record in records for layer, count in record["macs"].items()}.values())
     found = []
     for number, recipe in enumerate(recipes):

@@ -24,7 +24,7 @@ from ..interception.copying import independent_copy
 from ..interception.dispatch import suspended
 from ..interception.modules import fingerprint
 from ..interception.precision import without_tf32
-from ..plan import Plan
+from ..plan import Plan, Site
 from ..runtime.applying import rebuild, sites_of
 
 _DRAWS_PER_BATCH = 1009  # more than any site makes
@@ -152,11 +152,13 @@ class Stages:
             plan = Plan(recipe={"name": "fp32"}, fingerprint=self.fingerprint, sites=())
         if plan.fingerprint != self.fingerprint:
             raise ValueError("The plan is for another model, or other weights or dtype: their fingerprints differ.")
-        homes = [self._home_of(site.layer) for site in plan.sites]
-        # A plan lists its sites as they run. Those before the blocks run in every stage.
+        return rebuild(self.float_stage(index, folder), replace(plan, sites=self.sites_in(index, plan.sites)))
+
+    def sites_in(self, index: int, sites: Sequence[Site]) -> tuple[Site, ...]:
+        """A plan lists its sites as they run. Those before the blocks run in every stage."""
+        homes = [self._home_of(site.layer) for site in sites]
         first = next((number for number, home in enumerate(homes) if home < len(self.blocks)), len(homes))
-        own = [site for site, home in zip(plan.sites[first:], homes[first:], strict=True) if home == index]
-        return rebuild(self.float_stage(index, folder), replace(plan, sites=(*plan.sites[:first], *own)))
+        return *sites[:first], *(site for site, home in zip(sites[first:], homes[first:], strict=True) if home == index)
 
     def quantized(self, plan: Plan, doing: str) -> Iterator[nn.Module]:
         """Each stage in turn, to read but not to run."""
