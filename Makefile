@@ -29,7 +29,7 @@ llm: .venv/.lm-eval
 finetune: install
 	@$(BIN)/python -m quantlib_tasks.cli.finetune $(ARGS)
 
-replicate: $(filter-out llm,$(TABLES))
+replicate: $(filter-out llm frontier,$(TABLES))
 	@$(MAKE) --no-print-directory claims
 
 claims: install

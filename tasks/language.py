@@ -16,7 +16,7 @@ from quantlib.evaluation.outputs import distances, fidelity, parts_of
 from .data.splits import Sample, Splits, draw
 from .models import hf, streaming
 from .models.checkpoints import Checkpoint
-from .settings import exports
+from .settings import exports, has_budget
 from .task import Outcome, Task, column
 from .text import TextTask
 
@@ -102,10 +102,10 @@ class Perplexity(Task):
 
     def _goes_by_block(self, checkpoint: Checkpoint, empty: nn.Module) -> bool:
         wish, needs_whole = self.cfg.lm.by_block, {*exports(self.cfg)} - {"compressed_tensors"}
-        is_possible = streaming.can_stream(checkpoint, empty) and not needs_whole
+        is_possible = streaming.can_stream(checkpoint, empty) and not needs_whole and not has_budget(self.cfg)
         if wish and not is_possible:
             raise ValueError(
-                "lm.by_block needs a safetensors checkpoint with one list of blocks, and no export but "
+                "lm.by_block needs a safetensors checkpoint with one list of blocks, no budget, and no export but "
                 "compressed_tensors."
             )
         is_on_gpu = self.device.type == "cuda"

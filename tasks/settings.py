@@ -44,6 +44,7 @@ _COUNTS = {
     "lm.questions": (1, 10**9, True),
     "lm.window": (2, 2**20, False),
 }
+_BUDGET = ("bits", "max_drop", "input_bits")
 DEFAULT_MODEL = "resnet18"
 EXPORTS = ("safetensors", "onnx", "compressed_tensors")
 _TARGETS = {"onnx": "onnx", "compressed_tensors": "vllm"}  # by export
@@ -144,13 +145,23 @@ def exports(cfg: DictConfig) -> list[str]:
     return [cfg.export] if isinstance(cfg.export, str) else list(cfg.export or ())
 
 
+def has_budget(cfg: DictConfig) -> bool:
+    columns = plain(cfg.table.columns).values() if "table" in cfg else ()
+    return any(
+        own.get(key) is not None for own in (cfg.format, *columns) if not isinstance(own, str) for key in _BUDGET
+    )
+
+
 def recipe_from(cfg: DictConfig, column: str | Mapping[str, Any] | None = None) -> Recipe:
-    """The recipe that `format` names, or a table's column with the options set under `format`."""
+    """The recipe that `format` names, or a table's column with the options set under `format`.
+
+    Among several recipes, a budget is for `auto`, and the others are what it is compared with.
+    """
     options = {key: value for key, value in plain(cfg.format).items() if value is not None}
-    if isinstance(column, str):
-        options["name"] = column
-    elif column is not None:
-        options |= column
+    own = {"name": column} if isinstance(column, str) else dict(column or {})
+    if str(own.get("name", "auto")).lower() != "auto":
+        options = {key: value for key, value in options.items() if key not in _BUDGET}
+    options |= own
     named = get_recipe(options.pop("name"))
     if named.is_float:
         return named

@@ -40,6 +40,7 @@ class Task(ABC):
     decodes_images = True
     # For a model that runs block by block. The blocks of `model` then have no weights.
     stages: Stages | None = None
+    held_out: "Task | None" = None  # the same model on the samples that max_drop searches on
 
     def __init__(self, cfg: DictConfig, checkpoint: Checkpoint, splits: Splits, device: torch.device) -> None:
         self.cfg, self.splits, self.device = cfg, splits, device

@@ -22,7 +22,7 @@ from ..selection.options import goes_with
 from ..selection.selecting import assign, plan_from, units_of
 from ..selection.serving import Layers
 
-_INTEGERS = tuple(get_format(f"int{bits}") for bits in range(2, 9))
+_WEIGHT_FORMATS = tuple(map(get_format, (*(f"int{bits}" for bits in range(2, 9)), "e4m3fn", "nvfp4")))
 _FOUR_BIT_INPUTS = tuple(map(get_format, ("nvfp4", "int4", "uint4")))
 _GROUP_SIZES = (0, 128, 64, 32)
 _PROBED_OUTPUTS = 48
@@ -51,12 +51,6 @@ class Analysis:
     menus: list[Menu]
 
 
-def _formats(recipe: Recipe) -> tuple[Format, ...]:
-    """For weights. In place of `auto`'s own come the integers of each width."""
-    is_open = recipe.weight_formats == RECIPES["auto"].weight_formats
-    return (*_INTEGERS, get_format("e4m3fn"), get_format("nvfp4")) if is_open else recipe.weight_formats
-
-
 def _with_inputs(recipe: Recipe) -> Recipe:
     """With the candidates that `input_bits` leaves."""
     recipe, width = replace(recipe, weight_candidates=recipe.weight_formats), recipe.input_bits or 8
@@ -74,8 +68,11 @@ def _variants(recipe: Recipe) -> Iterator[Recipe]:
     changes = recipe.changes()
     has_one_size = "group_size" in changes or "per_channel" in changes
     sizes = [recipe.group_size] if has_one_size else _GROUP_SIZES
-    zero_points = [recipe.weight_zero_point] if "weight_zero_point" in changes else [False, True]
-    for format, size, has_zero_point in product(_formats(recipe), sizes, zero_points):
+    # In place of auto's own formats come the integers of each width. Those that the user names stay as they are.
+    is_open = recipe.weight_formats == RECIPES["auto"].weight_formats
+    formats = _WEIGHT_FORMATS if is_open else recipe.weight_formats
+    zero_points = [False, True] if is_open and not recipe.weight_zero_point else [recipe.weight_zero_point]
+    for format, size, has_zero_point in product(formats, sizes, zero_points):
         if not (format.block and size) and (takes_zero_point(format) or not has_zero_point):
             weights = {"weight_candidates": (format,), "group_size": size, "weight_zero_point": has_zero_point}
             yield replace(_with_inputs(recipe), **weights)  # type: ignore[arg-type]

@@ -4,8 +4,9 @@ import copy
 import shlex
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
+from typing import Any
 
 from omegaconf import DictConfig, OmegaConf, open_dict
 
@@ -53,8 +54,13 @@ def _recipes(cfg: DictConfig) -> dict[str, Recipe]:
     names = [None] if cfg.formats is None else [str(name) for name in several(cfg.formats)]
     if not names:
         raise ValueError("formats= needs at least one format, as in formats=[int8,auto].")
-    recipes = labelled([settings.recipe_from(cfg, name) for name in names])
-    _check_options(recipes.values())
+    columns: list[Any] = []
+    for name in names:
+        has_budgets = OmegaConf.is_list(cfg.format.bits) and (name or "auto").lower() == "auto"
+        named = {"name": name} if name else {}
+        columns += [named | {"bits": bits} for bits in cfg.format.bits] if has_budgets else [name]
+    recipes = labelled([settings.recipe_from(cfg, column) for column in columns])
+    _check_options(cfg, recipes.values())
     if settings.exports(cfg):
         from ..engine.exporting import check_export
 
@@ -82,8 +88,10 @@ def _saved(experiment: Experiment, results: dict[str, Result], store: Store) -> 
                 yield "Runs", finding
 
 
-def _check_options(recipes: Iterable[Recipe]) -> None:
+def _check_options(cfg: DictConfig, recipes: Collection[Recipe]) -> None:
     """Before any download. The check needs torch, so a recipe as it is built in goes without."""
+    if settings.has_budget(cfg) and not any(recipe.has_budget or recipe.input_bits for recipe in recipes):
+        raise ValueError("format.bits, format.max_drop and format.input_bits need auto among the formats.")
     for recipe in recipes:
         if recipe.changes():
             from quantlib.selection import check_recipe
@@ -127,7 +135,7 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
     if gating.is_on(cfg):
         raise ValueError("The gate checks one model. Run it with model= and format=, not with a table.")
     if any(value is not None for key, value in cfg.format.items() if key != "name"):
-        _check_options(recipes.values())
+        _check_options(cfg, recipes.values())
     wanted = checked_rows(cfg)
     if cfg.row is not None and wanted and cfg.row not in range(len(wanted)):
         raise ValueError(f"row must be from 0 to {len(wanted) - 1}, not {cfg.row!r}.")

@@ -1,5 +1,6 @@
 """What every reader returns: samples to calibrate on and samples to evaluate on."""
 
+import json
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -42,10 +43,32 @@ class Splits:
     def without_labels(self) -> "Splits":
         return replace(self, evaluation=[replace(sample, label=None) for sample in self.evaluation], class_names=())
 
+    def halves(self, is_running_text: bool) -> tuple["Splits", "Splits"]:
+        """Each with half of the evaluation samples: one to search on, and one for the final score."""
+        if len(samples := self.evaluation) < 2 and not is_running_text:
+            raise ValueError("max_drop holds out half of the evaluation samples, so it needs at least two.")
+        if is_running_text:
+            parts = [[replace(samples[0], input=text)] for text in _halved(samples[0].input)]
+        else:
+            shuffled = draw(samples, None, 0)
+            parts = [shuffled[::2], shuffled[1::2]]
+        notes = (
+            *self.notes,
+            "max_drop was measured on one half of the evaluation data, and these scores on the other.",
+        )
+        return replace(self, evaluation=parts[0]), replace(self, evaluation=parts[1], notes=notes)
+
     @cached_property
     def digest(self) -> str:
         classes = self.class_names, self.training_classes
         return digests.of_data(classes, digest_of(self.calibration), digest_of(self.evaluation))
+
+
+def _halved(text: str) -> tuple[str, str]:
+    if not isinstance(text, Chat):
+        return text[: len(text) // 2], text[len(text) // 2 :]
+    conversations = json.loads(text)
+    return Chat(json.dumps(conversations[::2])), Chat(json.dumps(conversations[1::2]))
 
 
 def digest_of(samples: list[Sample]) -> str:

@@ -20,7 +20,7 @@ from ..data.images import check_images
 from ..store import Store
 from ..task import Outcome, Task
 from .experiment import Experiment
-from .outcomes import outcomes_by_plan
+from .outcomes import loss_on, outcomes_by_plan
 from .planning import calibration_needs, plans_for
 from .records import plan_details, record_of
 
@@ -60,8 +60,9 @@ def _planned(experiment: Experiment, task: Task, recipes: list[Recipe], store: S
         name: own for name, recipe in zip(names, recipes, strict=True) if (own := _resumed(task, name, recipe, store))
     }
     undecided = [recipe for name, recipe in zip(names, recipes, strict=True) if name not in found]
+    judge = partial(loss_on, task.held_out) if task.held_out else None
     folder = store.progress_path(digests.of_data(experiment.inputs, [own.describe() for own in undecided]))
-    for recipe, plan, layers, seconds in plans_for(task, undecided, folder):
+    for recipe, plan, layers, seconds in plans_for(task, undecided, folder, judge):
         name = experiment.name(recipe)
         alike = [own for own in found.values() if calibration_needs(own.recipe) == calibration_needs(recipe)]
         twin = next((own for own in alike if own.plan.gives_same_model(plan)), None)

@@ -51,6 +51,7 @@ class Experiment:
     checkpoint: Checkpoint
     # All that decides a score but the recipe: each setting's value, and a digest of each other input's content.
     inputs: dict[str, Any]
+    held_out: Splits | None = None  # what max_drop searches on
     loaded: dict[str, Any] = field(default_factory=dict)  # its task, once built, for each step that needs the model
 
     @classmethod
@@ -64,8 +65,10 @@ class Experiment:
             with open_dict(cfg := copy.deepcopy(cfg)):
                 cfg.model.resize = _SAMPLE_SIZES[task]
         contents = {"data": splits.digest, "checkpoint": checkpoint.revision, "model_code": code.of_model(cfg.model)}
+        held_out, splits = (None, splits) if cfg.format.max_drop is None else splits.halves(task == "perplexity")
+        contents |= {"data": digests.of_data(held_out.digest, splits.digest)} if held_out else {}
         software = flattened(versions(cfg.model.library), _SOFTWARE)
-        return cls(cfg, task, splits, checkpoint, _deciding_settings(cfg, task) | contents | software)
+        return cls(cfg, task, splits, checkpoint, _deciding_settings(cfg, task) | contents | software, held_out)
 
     def with_inputs(self, **inputs: str) -> "Experiment":
         return replace(self, inputs=self.inputs | inputs)

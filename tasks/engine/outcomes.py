@@ -7,6 +7,7 @@ from itertools import batched, count
 from pathlib import Path
 
 import filelock
+import numpy as np
 import torch
 from torch import nn
 
@@ -15,6 +16,7 @@ from quantlib.interception.precision import without_tf32
 from quantlib.sequential import at_batch
 
 from .. import digests
+from ..metrics.scores import LOWER_IS_BETTER
 from ..store import Store
 from ..task import Outcome, Task
 from .journal import Journal
@@ -69,6 +71,13 @@ def _ready(task: Task, plan: ql.Plan | None, folder: Path) -> nn.Module:
     batches = list(task.batches(samples, task.groups(samples)))
     doing = f"{task.cfg.model.label}: running {plan.recipe['name'] if plan else 'fp32'}"
     return task.stages.run_blocks(plan, batches, task.predict, folder, doing)
+
+
+def loss_on(task: Task, quantized: nn.Module) -> float:
+    """What it loses against the float model, in the score that decides."""
+    exact, own = (task.score(found, np.ones((1, len(found)), int)) for found in outcomes_of(task, [quantized]))
+    metric = next(iter(exact))
+    return float(own[metric][0] - exact[metric][0]) * (1 if metric in LOWER_IS_BETTER else -1)
 
 
 @torch.no_grad()

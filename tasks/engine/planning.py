@@ -12,6 +12,7 @@ from torch import nn
 from tqdm import tqdm
 
 import quantlib as ql
+from quantlib.budget import Judge
 from quantlib.calibration.batches import Feed
 from quantlib.calibration.watching import Watching
 from quantlib.recipes import Recipe
@@ -79,8 +80,10 @@ class Choice(NamedTuple):
     seconds: float | None  # that choosing took, unless it went block by block
 
 
-def plans_for(task: Task, recipes: list[Recipe], folder: Path | None = None) -> Iterator[Choice]:
-    """`folder` keeps the progress of a model that goes block by block."""
+def plans_for(
+    task: Task, recipes: list[Recipe], folder: Path | None = None, judge: Judge | None = None
+) -> Iterator[Choice]:
+    """`folder` keeps the progress of a model that goes block by block. `judge` is for max_drop."""
     for needs in dict.fromkeys(map(calibration_needs, recipes)):
         sharers = [recipe for recipe in recipes if calibration_needs(recipe) == needs]
         hessians = any(recipe.wants_hessians for recipe in sharers)
@@ -91,7 +94,9 @@ def plans_for(task: Task, recipes: list[Recipe], folder: Path | None = None) -> 
         calibration = calibrate(task, *needs, hessians=hessians)
         for recipe in progress(sharers, task, "choosing formats"):
             start = time.perf_counter()
-            plan = ql.select(calibration, recipe, batches=CalibrationBatches(task))
+            plan = ql.select(
+                calibration, recipe, batches=CalibrationBatches(task), judge=None if recipe.max_drop is None else judge
+            )
             yield Choice(recipe, plan, partial(describe_layers, calibration, plan), time.perf_counter() - start)
 
 

@@ -11,6 +11,9 @@ def build_task(experiment: Experiment) -> Task:
         return experiment.loaded["task"]
     device = _device(experiment.cfg.device)
     task = _task_class(experiment)(experiment.cfg, experiment.checkpoint, experiment.splits, device)
+    if experiment.held_out:
+        task.held_out = type(task)(experiment.cfg, experiment.checkpoint, experiment.held_out, device)
+        task.held_out.model = task.model
     return experiment.loaded.setdefault("task", task)
 
 

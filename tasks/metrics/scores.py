@@ -11,7 +11,7 @@ from quantlib.evaluation.intervals import Difference, Scores, difference
 Result = Mapping[str, Any]
 # These compare with FP32, and so need no labels.
 FIDELITY = ("agreement", "cosine", "kl", "output_error")
-_LOWER_IS_BETTER = ("perplexity", "kl", "output_error")
+LOWER_IS_BETTER = ("perplexity", "kl", "output_error")
 # metric: n times the most that one sample of n moves it, where each sample is either right or wrong
 _FLIPS = {"top1": 100, "accuracy": 100, "f1": 100, "glue_score": 100, "matthews": 200}
 _ONE_ANSWER_A_SAMPLE = ("classification", "text", "glue")
@@ -46,7 +46,7 @@ def gap(own: np.ndarray, other: np.ndarray, results: Sequence[Result], metric: s
 
 
 def loss_of(change: Difference, metric: str) -> Loss:
-    return Loss.of(change, greater_is_better=metric not in _LOWER_IS_BETTER)
+    return Loss.of(change, greater_is_better=metric not in LOWER_IS_BETTER)
 
 
 def against_float(result: Result, scores: Scores, reference: Scores) -> dict[str, Any]:
@@ -57,7 +57,7 @@ def against_float(result: Result, scores: Scores, reference: Scores) -> dict[str
             raise ValueError(f"The {metric} is not a number: the model's output holds NaN or Inf. Try dtype=float32.")
         change = gap(values, reference[metric], [result], metric)
         if metric in FIDELITY:  # in which nothing beats FP32 itself
-            ends = np.clip(change[2:4], *((0, None) if metric in _LOWER_IS_BETTER else (-100, 0)))
+            ends = np.clip(change[2:4], *((0, None) if metric in LOWER_IS_BETTER else (-100, 0)))
             change = change._replace(delta_low=float(ends[0]), delta_high=float(ends[1]))
         summary[metric] = change._asdict()
     resampled = {metric: [float(f"{value:.6g}") for value in values[1:]] for metric, values in scores.items()}

@@ -1,25 +1,62 @@
-"""The report's chart of a score against size."""
+"""Charts of a score, and of KL, against stored size."""
 
 import base64
 import io
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+from ..metrics.scores import headline
 from ..store import Result
 
+Results = Mapping[str, Result]  # by label
 
-def score_against_size(results: Mapping[str, Result], metric: str) -> str:
-    """An SVG image, as a data URL. Each bar is the paired 95% interval around FP32's score."""
+
+def _draw(axes: Any, results: Results, metric: str) -> None:
+    """Each bar is the paired 95% interval around FP32's score. A line joins the plans for budgets of bits."""
+    quantized = {label: own for label, own in results.items() if own["format"] != "fp32"} or results
+    frontier = sorted((own for own in quantized.values() if "bits" in own["recipe"]), key=lambda own: own["megabytes"])
+    if frontier:
+        _points(axes, frontier, metric, 1, fmt="-o", color="black", label="auto, for each budget")
+    others = [(label, result) for label, result in quantized.items() if result not in frontier]
+    for number, (label, result) in enumerate(others):
+        nudge = 1.004**number  # formats of one size would hide each other's bars
+        _points(axes, [result], metric, nudge, fmt="sD^v<>pP"[number % 8], label=label.replace("$", r"\$"))
+    score = next(iter(results.values()))["scores"][metric]
+    if metric == "kl" and all(own["scores"]["kl"]["value"] > 0 for own in quantized.values()):
+        axes.set_yscale("log")
+    else:
+        axes.axhline(score["value"] - score["delta"], color="grey", linewidth=0.8, linestyle="--", zorder=0)
+    axes.set(xlabel="megabytes", ylabel="KL from FP32" if metric == "kl" else f"{metric} (dashed: FP32)")
+
+
+def _points(axes: Any, results: list[Result], metric: str, nudge: float, **style: Any) -> None:
+    scores = [result["scores"][metric] for result in results]
+    below = [max(score["delta"] - score["delta_low"], 0) for score in scores]
+    above = [max(score["delta_high"] - score["delta"], 0) for score in scores]
+    sizes = [nudge * result["megabytes"] for result in results]
+    axes.errorbar(sizes, [score["value"] for score in scores], [below, above], capsize=3, **style)
+
+
+def _figure(rows: Mapping[str, Results]) -> Any:
     from matplotlib.figure import Figure  # slow to import
 
-    axes = (figure := Figure((9, 3.6), layout="constrained")).subplots()
-    for number, (label, result) in enumerate(results.items()):
-        score = result["scores"][metric]
-        bar = [[max(score["delta"] - score["delta_low"], 0)], [max(score["delta_high"] - score["delta"], 0)]]
-        size = result["megabytes"] * 1.012**number  # formats of one size would hide each other's bars
-        plain = label.replace("$", r"\$")
-        axes.errorbar(size, score["value"], bar, fmt="osD^v<>p"[number % 8], capsize=3, label=plain)
-    axes.axhline(score["value"] - score["delta"], color="grey", linewidth=0.8, linestyle="--", zorder=0)
-    axes.set(xlabel="megabytes (points are nudged apart)", ylabel=metric, xlim=(0, None))
-    figure.legend(loc="outside right upper", frameon=False)
-    figure.savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
+    figure = Figure((10, 3.4 * len(rows)), layout="constrained")
+    for part, (name, results) in zip(figure.subfigures(len(rows), squeeze=False).flat, rows.items(), strict=True):
+        first = next(iter(results.values()))
+        metrics = dict.fromkeys([headline(first), *({"kl"} & first["scores"].keys())])
+        for axes, metric in zip(part.subplots(1, len(metrics), squeeze=False).flat, metrics, strict=True):
+            _draw(axes, results, metric)
+        part.suptitle(name.replace("$", r"\$"))
+        axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    return figure
+
+
+def score_against_size(results: Results) -> str:
+    """An SVG image, as a data URL."""
+    _figure({"": results}).savefig(image := io.BytesIO(), format="svg", metadata={"Date": None})
     return f"data:image/svg+xml;base64,{base64.b64encode(image.getvalue()).decode()}"
+
+
+def save_frontiers(path: Path, rows: Mapping[str, Results]) -> None:
+    _figure(rows).savefig(path, dpi=110)

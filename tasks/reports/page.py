@@ -46,7 +46,7 @@ def render(results: Mapping[str, Result], tolerance: float | None) -> str:
         plans=plans,
         answer=comparison.answer_to(results, tolerance),
         table=comparison.shown(results),
-        chart=chart.score_against_size(results, headline(first)),
+        chart=chart.score_against_size(results),
         metric=headline(first),
         tables=tables,
         formats={layer[f"{side}_format"] for layer in layers for side in _SIDES if f"{side}_histogram" in layer},

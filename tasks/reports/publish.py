@@ -49,7 +49,7 @@ def publish(output: Path, tables: list[str], destination: Path = RESULTS) -> Non
         for path in [
             output / f"{table}.csv",
             output / f"{table}.md",
-            *(output.glob("figure?.png") if table == "figures" else []),
+            *(output.glob("figure?.png") if table == "figures" else output.glob(f"{table}.png")),
         ]:
             shutil.copyfile(path, destination / path.name)
     cited = _results_in(destination, options_of("table"))

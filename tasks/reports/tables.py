@@ -15,7 +15,7 @@ from quantlib.files import write_text
 
 from ..metrics.scores import gap, headline, values_of
 from ..store import Result
-from . import frames, zero_shot
+from . import chart, frames, zero_shot
 from .formats import format_table
 
 SAMPLE_NOTE = (
@@ -26,7 +26,7 @@ SAMPLE_NOTE = (
 _TITLES = {
     "kl": "KL from FP32, in nats",
     "select_seconds": "Seconds to choose the formats",
-    "megabytes": "Size in MB, with the embedding and the head in FP32",
+    "megabytes": "Size in MB, with whatever stays in float at its full width",
     "agreement": "Agreement with FP32, in percent",
 }
 
@@ -194,4 +194,7 @@ def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str)
         from .figures import draw
 
         notes += [f"Saved {path}" for path in draw(folder, {row.name: row.results for row in rows if not row.reason})]
+    if table["name"] == "frontier" and (done := {row.name: row.results for row in rows if not row.reason}):
+        chart.save_frontiers(folder / "frontier.png", done)
+        notes.append(f"Saved {folder / 'frontier.png'}")
     return "\n\n".join(filter(None, [*text, "\n".join(notes), f"Saved {stem}.csv, .md and .tex"]))
