@@ -28,8 +28,11 @@ class _Regression:
     """Of what a layer's output lacks in the quantized model, on the input that it has there."""
 
     def __init__(self, site: Site) -> None:
-        self._groups, self.moments = site.groups, None
-        self._products = self._sums = self._energy = 0.0
+        self._groups = site.groups
+        self.moments: Any = None  # from the first rows on
+        self._products: Any = 0
+        self._sums: Any = 0
+        self._energy: Any = 0
 
     def add(self, rows: Tensor, lacking: Tensor) -> None:
         x, y = by_group(rows.float(), self._groups), lacking.unflatten(1, (self._groups, -1)).permute(1, 2, 0)
@@ -122,7 +125,7 @@ def fitted_plan(calibration: Calibration, analysis: Analysis, options: list[Opti
             if stages:
                 part, present = stages.float_stage(index, Path(folder)), stages.sites_in(index, [*sites.values()])
             else:
-                part, present = apply(model, replace(plan, sites=(), channels_last=False)), [*sites.values()]
+                part, present = apply(model, replace(plan, sites=(), channels_last=False)), (*sites.values(),)
             streams = Streams(part, present, waiting, calibration, batches, Path(folder))
             own = [menu for menu in chosen if menu.site.layer in waiting & {site.layer for site in present}]
             sites |= {site.layer: site for site in _fit(streams, own, chosen, progress)}

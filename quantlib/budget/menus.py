@@ -11,7 +11,7 @@ from .. import vllm
 from ..calibration import Calibration, SiteStatistics
 from ..calibration.batches import limited
 from ..evaluation.sensitivities import sensitivity
-from ..formats import Format, get_format
+from ..formats import get_format
 from ..plan import Plan, Quantization, Site
 from ..plan.matrices import smoothed
 from ..plan.weights import round_matrix
@@ -106,29 +106,34 @@ def _quantization(matrix: Tensor, recipe: Recipe) -> Quantization:
 class _Probe:
     """One layer, with the statistics of its float inputs."""
 
-    def __init__(self, seen: SiteStatistics, site: Site, recipe: Recipe) -> None:
+    def __init__(self, seen: SiteStatistics, site: Site, recipe: Recipe, all_rows: float) -> None:
         self._seen, self._site, self._recipe = seen, site, recipe
         self.matrix, rows = smoothed(seen.matrix(), site.smoothing), refinements.as_met(site, seen.rows)
         self._energy = refinements.input_energy(site, rows, seen.moments)
         self._feedback = gptq.feedback_for(site, rows, seen.moments, recipe.bias_correction)
+        # GPTQ would learn a classifier's few rows by heart, and its trial on them would show no damage.
+        self._is_memorised = all_rows < 8 * site.reduction and (
+            seen.moments is not None or all_rows < 2 * len(rows.values)
+        )
 
-    def error(self, how: Quantization) -> float:
+    def trial(self, how: Quantization) -> tuple[Site, float]:
+        """The site with its weight alone rounded, and its `error`."""
+        compensates = self._recipe.compensation and not self._is_memorised
+        site = replace(self._site, input=None, weight=refinements.searched_scales(self.matrix, how, self._energy))
+        assert site.weight is not None and self._seen.rows is not None
+        if compensates:
+            site = replace(site, codes=gptq.compensated(self._feedback, self.matrix, site.weight).codes.cpu())
+        if self._recipe.bias_correction:
+            site = replace(site, bias_shift=refinements.bias_shift(site, self._seen.rows, self._seen.matrix()))
+        return site, self.error(how, compensates)
+
+    def error(self, how: Quantization, compensates: bool) -> float:
         """In the layer's output, on some of its channels. GPTQ leaves of each column's error what no other predicts."""
         groups, outputs = (slice(None, None, max(size // _PROBED_OUTPUTS, 1)) for size in self.matrix.shape[:2])
         part = self.matrix[groups, outputs].contiguous()
         errors = round_matrix(part, refinements.searched_scales(part, how, self._energy[groups])).sub_(part).square_()
-        weights = self._feedback.unpredicted if self._recipe.compensation else self._energy
+        weights = self._feedback.unpredicted if compensates else self._energy
         return float((errors.mean(1) * weights[groups]).mean())
-
-    def site(self, how: Quantization) -> Site:
-        """With its weight alone rounded."""
-        site = replace(self._site, input=None, weight=refinements.searched_scales(self.matrix, how, self._energy))
-        assert site.weight is not None and self._seen.rows is not None
-        if self._recipe.compensation:
-            site = replace(site, codes=gptq.compensated(self._feedback, self.matrix, site.weight).codes.cpu())
-        if self._recipe.bias_correction:
-            site = replace(site, bias_shift=refinements.bias_shift(site, self._seen.rows, self._seen.matrix()))
-        return site
 
 
 def _is_open(seen: SiteStatistics, recipe: Recipe) -> bool:
@@ -160,15 +165,17 @@ def analyse(calibration: Calibration, recipe: Recipe, batches: Sequence[Any]) ->
     for layers, variants in offers.items():
         seen, own = serving.joined(layers), variants[0][1]
         site = replace(sites[seen.site.layer], outputs=seen.site.outputs, options=())
-        probe = _Probe(seen, site, own)
+        probe = _Probe(seen, site, own, calibration.samples * site.macs / layers[0].site.weights)
         hows = [_quantization(probe.matrix, variant) for _, variant in variants]
         hows = [how for how in hows if goes_with(site.input, how, own)]
-        trials += serving.parted(probe.site(hows[0]), layers)
+        trial, error = probe.trial(hows[0])
+        trials += serving.parted(trial, layers)
+        errors = (probe.error(how, own.compensation) / (error or 1) for how in hows)
         bits = (sum(how.stored_bits(one.site.outputs, site.reduction) for one in layers) for how in hows)
-        menus.append(Menu(layers, own, site, [*map(Option, hows, bits, map(probe.error, hows))]))
+        menus.append(Menu(layers, own, site, [*map(Option, hows, bits, errors)]))
     damages = _damages(calibration, replace(plan, sites=tuple(trials)), batches) if trials else {}
     for menu in menus:
-        worth = sum(damages[seen.site.layer] for seen in menu.layers) / (menu.options[0].damage or 1)
+        worth = sum(damages[seen.site.layer] for seen in menu.layers)
         menu.options[:] = [replace(option, damage=worth * option.damage) for option in menu.options]
     return Analysis(plan, menus)
 

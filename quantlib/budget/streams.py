@@ -1,6 +1,7 @@
 """Run one model as its float self, or as far as it has been quantized, and take rows from chosen layers."""
 
 import math
+import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -35,7 +36,8 @@ class _Tap(Simulation):
     def __init__(self, site: Site, streams: "Streams", is_waiting: bool) -> None:
         """A site that is waiting has its input decided, and its weight still in float."""
         super().__init__(replace(site, owns_weight=False, weight=None if is_waiting else site.weight), None)
-        self._streams, self._rounded = streams, None
+        self._streams = weakref.proxy(streams)  # a cycle would keep each stage in memory
+        self._rounded: Tensor | None = None
 
     def settle(self, site: Site) -> None:
         self.site = replace(site, owns_weight=False)
@@ -155,14 +157,15 @@ class Streams:
         for number, targets in enumerate(exact):
             found = self._run(number, [layer for layers in listeners for layer in layers], True)
             for layers, listener in listeners.items():
-                if len(rows := found.inputs.get(layers[0], ())):
+                if (rows := found.inputs.get(layers[0])) is not None and len(rows):
                     lacking = [self._lacking(layer, targets.pop(layer, None), found.outputs[layer]) for layer in layers]
                     listener(rows, torch.cat(lacking, 1))
 
     def _lacking(self, layer: str, exact: Tensor | None, own: Tensor) -> Tensor:
         """A mixture may send other tokens to an expert in each stream, and then there is nothing to compare."""
-        is_paired = exact is not None and exact.shape == own.shape and not self._taps[layer].site.address.is_stacked
-        return exact - own if is_paired else torch.zeros_like(own)
+        if exact is None or exact.shape != own.shape or self._taps[layer].site.address.is_stacked:
+            return torch.zeros_like(own)
+        return exact - own
 
     def hand_on(self) -> None:
         """Take both streams to the next stage."""

@@ -23,11 +23,12 @@ class Feedback(NamedTuple):
     order: Tensor  # of the columns, last first
     shares: Tensor  # how much of each one's error goes to each other one
     pivots: Tensor  # in that order, each one's variance that those rounded after it do not predict
+    damping: float  # what was added to each variance, as a share of it
 
     @property
     def unpredicted(self) -> Tensor:
-        """The pivots, in the columns' own order."""
-        return self.pivots[:, self.order.argsort()]
+        """The pivots in the columns' own order, and on the scale of the undamped variances."""
+        return self.pivots[:, self.order.argsort()] / (1 + self.damping)
 
     def solve(self, products: Tensor) -> Tensor:
         """The ridge regression's weights, from each output's (groups, outputs, columns) covariance with the inputs."""
@@ -77,10 +78,11 @@ def _weakest_first(energy: Tensor) -> Tensor:
 
 def _factorised(order: Tensor, correlation: Tensor, deviation: Tensor, rows: int) -> Feedback:
     # With few rows to a column, the sample's correlations are largely chance.
-    correlation.diagonal(dim1=1, dim2=2).fill_(1 + _DAMPING * deviation.shape[1] / rows + 0.01)
+    damping = _DAMPING * deviation.shape[1] / rows + 0.01
+    correlation.diagonal(dim1=1, dim2=2).fill_(1 + damping)
     lower = torch.linalg.cholesky(correlation).mul_(deviation[:, :, None])
     roots = lower.diagonal(dim1=1, dim2=2).clone()
-    return Feedback(order, lower.div_(roots[:, None]).mT.contiguous(), roots.square())
+    return Feedback(order, lower.div_(roots[:, None]).mT.contiguous(), roots.square(), damping)
 
 
 def _by_column(values: float | Tensor, how: Quantization, matrix: Tensor) -> Tensor:
@@ -99,7 +101,7 @@ def compensated(feedback: Feedback, matrix: Tensor, how: Quantization) -> Quanti
 
 def _codes(feedback: Feedback, matrix: Tensor, how: Quantization) -> Tensor:
     """In the LDL form."""
-    order, shares, _ = feedback
+    order, shares = feedback.order, feedback.shares
     scales, zero_points = (part if part is None else _by_column(part, how, matrix) for part in scales_of(how, matrix))
     assert scales is not None
     runs = (order // (how.group_size or len(order))).tolist()
