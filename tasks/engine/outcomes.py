@@ -36,7 +36,8 @@ def outcomes_by_plan(task: Task, plans: Sequence[FiledPlan], store: Store, input
         shutil.rmtree(path, ignore_errors=True)
 
     model_bytes = sum(parameter.nbytes for parameter in task.model.parameters())
-    at_once = 1 if task.stages else max(int(task.cfg.eval.memory_gb * 2**30 / model_bytes), 1)
+    fitting = 1 if task.stages else int(task.cfg.eval.memory_gb * 2**30 / model_bytes)
+    at_once = max(min(fitting, len(plans)), 1)  # `batched` allocates that many places
     with _to_itself(progress_path({})) if task.stages else nullcontext(progress_path({})) as float_path:
         reference = _ready(task, None, float_path)
         for number, group in enumerate([*batched(plans, at_once, strict=False)] or [()]):
