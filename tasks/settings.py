@@ -148,7 +148,10 @@ def exports(cfg: DictConfig) -> list[str]:
 def has_budget(cfg: DictConfig) -> bool:
     columns = plain(cfg.table.columns).values() if "table" in cfg else ()
     return any(
-        own.get(key) is not None for own in (cfg.format, *columns) if not isinstance(own, str) for key in _BUDGET
+        own.get(key) is not None
+        for own in (cfg.get("format", {}), *columns)
+        if not isinstance(own, str)
+        for key in _BUDGET
     )
 
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from omegaconf import DictConfig, open_dict
+from omegaconf import DictConfig, OmegaConf, open_dict
 
 from quantlib.recipes import Recipe
 
@@ -65,7 +65,9 @@ class Experiment:
             with open_dict(cfg := copy.deepcopy(cfg)):
                 cfg.model.resize = _SAMPLE_SIZES[task]
         contents = {"data": splits.digest, "checkpoint": checkpoint.revision, "model_code": code.of_model(cfg.model)}
-        held_out, splits = (None, splits) if cfg.format.max_drop is None else splits.halves(task == "perplexity")
+        held_out = None
+        if OmegaConf.select(cfg, "format.max_drop") is not None:
+            held_out, splits = splits.halves(task == "perplexity")
         contents |= {"data": digests.of_data(held_out.digest, splits.digest)} if held_out else {}
         software = flattened(versions(cfg.model.library), _SOFTWARE)
         return cls(cfg, task, splits, checkpoint, _deciding_settings(cfg, task) | contents | software, held_out)
