@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from tqdm import tqdm
 
 from ..calibration import Calibration
@@ -106,9 +107,11 @@ def _stages_of(model: nn.Module, calibration: Calibration, batch: Any) -> Stages
     if not blocks_of(model) or calibration.folds:
         return None
     assert calibration.watcher is not None
+    run = calibration.watcher.feed.run
     with suppress(Exception), tempfile.TemporaryDirectory() as folder:  # its blocks may not stand alone
-        (stages := Stages(model)).run_blocks(None, [batch], calibration.watcher.feed.run, Path(folder), "")
-        return stages
+        output = run((stages := Stages(model)).run_blocks(None, [batch], run, Path(folder), ""), batch)
+        if not any(x.isnan().any() for x in tree_leaves(output) if isinstance(x, Tensor)):
+            return stages
     return None
 
 

@@ -129,7 +129,7 @@ class Stages:
 
     @torch.inference_mode(False)
     def float_stage(self, index: int, folder: Path) -> nn.Module:
-        """It shares with the model the parameters outside the blocks."""
+        """It shares with the model the memory of the parameters outside the blocks."""
         relay, stand_ins = _Relay(folder, index), dict[Any, Any]()
         for number, name in enumerate(self.blocks):
             block = self.model.get_submodule(name)
@@ -140,7 +140,8 @@ class Stages:
                 is_stored = self._load is not None and parameter.is_meta
                 values = self._load(own) if self._load and is_stored else parameter.detach().clone()
                 stand_ins[id(parameter)] = nn.Parameter(values, requires_grad=False)
-        stage = independent_copy(self.model, {id(own): own for own in self.model.parameters()} | stand_ins).eval()
+        shared = {id(own): nn.Parameter(own.detach(), requires_grad=False) for own in self.model.parameters()}
+        stage = independent_copy(self.model, shared | stand_ins).eval()
         if index < len(self.blocks):
             stage.get_submodule(self.blocks[index]).register_forward_hook(relay.hand_on)
         stage.__dict__["quantlib_relay"] = relay

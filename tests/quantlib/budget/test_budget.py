@@ -75,6 +75,15 @@ def test_a_later_layer_makes_up_for_an_earlier_one_through_the_residual_sum():
     assert after < before / 3
 
 
+def test_a_head_that_reads_every_block():
+    def forward(self, x):
+        return self.head(sum(x := block(x) for block in self.blocks))
+
+    model = Wrap(forward, blocks=nn.ModuleList(nn.Linear(32, 32) for _ in range(3)), head=nn.Linear(32, 4))
+    quantized = ql.quantize(model, [x := torch.randn(300, 32)], "auto", bits=7)
+    assert relative_error(run(quantized, x), run(model, x)) < 0.05
+
+
 def test_candidates_overrides_and_input_bits_bound_the_search():
     model, x = cnn()
     options = {"candidates": ["int4", "int8"], "overrides": {"7": "e4m3fn"}}
