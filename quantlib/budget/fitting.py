@@ -130,9 +130,10 @@ def fitted_plan(calibration: Calibration, analysis: Analysis, options: list[Opti
             else:
                 part, present = apply(model, replace(plan, sites=(), channels_last=False)), (*sites.values(),)
             streams = Streams(part, present, waiting, calibration, batches, Path(folder))
-            own = [menu for menu in chosen if menu.site.layer in waiting & {site.layer for site in present}]
+            due = waiting & {site.layer for site in present}
+            own = [menu for menu in chosen if menu.site.layer in due]
             sites |= {site.layer: site for site in _fit(streams, own, chosen, progress)}
-            waiting -= {site.layer for site in present}
+            waiting -= due
             if stages and waiting:
                 streams.hand_on()
     return replace(plan, sites=tuple(sites.values()))

@@ -141,21 +141,23 @@ def _is_open(seen: SiteStatistics, recipe: Recipe) -> bool:
     return recipe.has_budget and seen.weight is not None and seen.is_constant and recipe.target in (None, "vllm")
 
 
-def offers_of(calibration: Calibration, recipe: Recipe) -> dict[Layers, list[tuple[Recipe, Recipe]]]:
+def _offers(
+    calibration: Calibration, recipes: dict[str, Recipe], target: str | None
+) -> dict[Layers, list[tuple[Recipe, Recipe]]]:
     """The variants for each set of layers whose weight the budget decides. The one nearest to 4 bits is first."""
-    recipes = assign(calibration, recipe)[0]
     names = [layer for layer, own in recipes.items() if _is_open(calibration.sites[layer], own)]
     offers = {}
-    for together in vllm.fused_sets(names) if recipe.target == "vllm" else [[name] for name in names]:
+    for together in vllm.fused_sets(names) if target == "vllm" else [[name] for name in names]:
         layers = tuple(calibration.sites[name] for name in together)
-        variants = _runnable(calibration, layers, recipes[together[0]], recipe.target)
+        variants = _runnable(calibration, layers, recipes[together[0]], target)
         offers[layers] = sorted(variants, key=lambda pair: abs(pair[0].weight_formats[0].bits - 4))
     return offers
 
 
 def analyse(calibration: Calibration, recipe: Recipe, batches: Sequence[Any]) -> Analysis:
     """It serves every budget. One option of each layer is tried end to end, and the others are scaled from that."""
-    (recipes, skipped), offers = assign(calibration, recipe), offers_of(calibration, recipe)
+    recipes, skipped = assign(calibration, recipe)
+    offers = _offers(calibration, recipes, recipe.target)
     recipes |= {layer: _with_inputs(own) for layer, own in recipes.items() if own.has_budget}
     for layers, variants in offers.items():
         for_inputs = replace(variants[0][0], compensation=False, bias_correction=False)

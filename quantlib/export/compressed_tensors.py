@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import vllm
+from ..files import atomic
 from ..interception.modules import is_gpt2_linear, model_type_of
 from ..plan import Plan, Site
 from ..runtime.applying import plan_of, sites_of
@@ -87,10 +88,8 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 
     def flush() -> None:
         filename = f"model-{len({*files.values()}) + 1:05}.safetensors"
-        (path := folder / filename).touch()
-        mode = path.stat().st_mode
-        safetensors.torch.save_file(shard, path, {"format": "pt"})
-        path.chmod(mode)  # safetensors lets only the owner read it, and a server often runs as another user
+        with atomic(folder / filename) as draft:
+            safetensors.torch.save_file(shard, draft, {"format": "pt"})
         files.update(dict.fromkeys(shard, filename))
         shard.clear()
 
@@ -104,10 +103,10 @@ def _write_shards(tensors: Iterable[tuple[str, Tensor]], folder: Path) -> None:
 
 
 def _write_config(model: Any, plan: Plan, dtype: torch.dtype, folder: Path) -> None:
-    in_float = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
+    linear_layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear)]
     config = json.loads(model.config.to_json_string())
     config |= {"architectures": [type(model).__name__], "dtype": str(dtype).removeprefix("torch."), _MARK: plan.recipe}
-    config["quantization_config"] = schemes.config(plan, in_float)
+    config["quantization_config"] = schemes.config(plan, linear_layers)
     (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     if (generation := getattr(model, "generation_config", None)) is not None:
         generation.to_json_file(folder / "generation_config.json")

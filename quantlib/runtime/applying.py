@@ -141,11 +141,15 @@ def check_plan(plan: Plan) -> None:
         raise ValueError(f"Expected a Plan, from select() or Plan.load(), not {type(plan).__name__}.")
 
 
+def check_fingerprint(plan: Plan, of_model: str) -> None:
+    if plan.fingerprint != of_model:
+        raise ValueError("The plan is for another model, or other weights or dtype: their fingerprints differ.")
+
+
 def apply(model: nn.Module, plan: Plan, *, inplace: bool = False, backend: str | None = None) -> nn.Module:
     """A quantized model in evaluation mode, called exactly like `model`. Unless `inplace`, the two share nothing."""
     model = eager(model)
     check_backend(backend)
     check_plan(plan)
-    if fingerprint(model) != plan.fingerprint:
-        raise ValueError("The plan is for another model, or other weights or dtype: their fingerprints differ.")
+    check_fingerprint(plan, fingerprint(model))
     return rebuild(model if inplace else independent_copy(model), plan, backend)

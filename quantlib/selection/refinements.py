@@ -100,7 +100,7 @@ def searched_scales(matrix: Tensor, how: Quantization, importance: Tensor) -> Qu
     if how.granularity == "tensor":
         return how
     if how.granularity == "channel":
-        found = searched_scales(matrix, replace(how, granularity="group", group_size=matrix.shape[2]), importance)
+        found = _searched_by_group(matrix, replace(how, granularity="group", group_size=matrix.shape[2]), importance)
         parts: dict[str, Any] = {
             name: x.flatten() for name in ("scale", "zero_point") if isinstance(x := getattr(found, name), Tensor)
         }

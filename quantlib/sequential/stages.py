@@ -25,7 +25,7 @@ from ..interception.dispatch import suspended
 from ..interception.modules import fingerprint
 from ..interception.precision import without_tf32
 from ..plan import Plan, Site
-from ..runtime.applying import rebuild, sites_of
+from ..runtime.applying import check_fingerprint, rebuild, sites_of
 
 _DRAWS_PER_BATCH = 1009  # more than any site makes
 
@@ -137,8 +137,7 @@ class Stages:
                 stand_ins[id(block)] = _Absent(block, relay, is_last=number == index - 1)
                 continue
             for own, parameter in block.named_parameters(name):
-                is_stored = self._load is not None and parameter.is_meta
-                values = self._load(own) if self._load and is_stored else parameter.detach().clone()
+                values = self._load(own) if self._load and parameter.is_meta else parameter.detach().clone()
                 stand_ins[id(parameter)] = nn.Parameter(values, requires_grad=False)
         shared = {id(own): nn.Parameter(own.detach(), requires_grad=False) for own in self.model.parameters()}
         stage = independent_copy(self.model, shared | stand_ins).eval()
@@ -151,8 +150,7 @@ class Stages:
         """Quantized as `plan` says, or else in float."""
         if plan is None:
             plan = Plan(recipe={"name": "fp32"}, fingerprint=self.fingerprint, sites=())
-        if plan.fingerprint != self.fingerprint:
-            raise ValueError("The plan is for another model, or other weights or dtype: their fingerprints differ.")
+        check_fingerprint(plan, self.fingerprint)
         return rebuild(self.float_stage(index, folder), replace(plan, sites=self.sites_in(index, plan.sites)))
 
     def sites_in(self, index: int, sites: Sequence[Site]) -> tuple[Site, ...]:
