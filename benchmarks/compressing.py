@@ -40,16 +40,17 @@ def _ours(scheme: str, batches: Tensor) -> Any:
     return lambda model: quantize(model, inputs, **_OURS[scheme], target="vllm", inplace=True)
 
 
-def _theirs(scheme: str, batches: Tensor) -> Any:
+def with_llm_compressor(scheme: str, batches: Tensor) -> Any:
     import datasets
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import GPTQModifier, QuantizationModifier
 
-    if scheme != "W4A16":
+    if scheme == "FP8_DYNAMIC":
         return lambda model: oneshot(model=model, recipe=QuantizationModifier(scheme=scheme, ignore=["lm_head"]))
     group = preset_name_to_scheme(scheme, ["Linear"])
-    group.weights.group_size = 64
+    if scheme == "W4A16":
+        group.weights.group_size = 64
     recipe = GPTQModifier(config_groups={"group_0": group}, ignore=["lm_head"])
     rows = batches[:, 0]
     dataset = datasets.Dataset.from_dict({"input_ids": rows.tolist(), "attention_mask": torch.ones_like(rows).tolist()})
@@ -57,8 +58,8 @@ def _theirs(scheme: str, batches: Tensor) -> Any:
 
 
 @torch.no_grad()
-def kl_from_float(quantized: Any, batches: Tensor) -> float:
-    exact, total = _load(), 0.0
+def kl_between(quantized: Any, exact: Any, batches: Tensor) -> float:
+    total = 0.0
     for batch in batches:
         own, theirs = (model(batch).logits[0].log_softmax(1) for model in (quantized, exact))
         total += float(torch.nn.functional.kl_div(own, theirs, reduction="batchmean", log_target=True))
@@ -67,11 +68,11 @@ def kl_from_float(quantized: Any, batches: Tensor) -> float:
 
 def _measure(tool: str, scheme: str) -> dict[str, float]:
     """The time leaves out imports and loading."""
-    quantize = (_ours if tool == "ours" else _theirs)(scheme, windows("wiki.valid.raw", CALIBRATION_WINDOWS))
+    quantize = (_ours if tool == "ours" else with_llm_compressor)(scheme, windows("wiki.valid.raw", CALIBRATION_WINDOWS))
     model, start = _load(), time.perf_counter()
     quantize(model)
     seconds, megabytes = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return {"s": seconds, "MB": megabytes, "KL": kl_from_float(model, windows("wiki.test.raw", SCORED_WINDOWS))}
+    return {"s": seconds, "MB": megabytes, "KL": kl_between(model, _load(), windows("wiki.test.raw", SCORED_WINDOWS))}
 
 
 def _in_a_process(tool: str, scheme: str) -> dict[str, float]:
