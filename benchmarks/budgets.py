@@ -71,15 +71,15 @@ def _measure(model: str, tool: str, budget: float) -> dict[str, Any]:
     task = task_for(model, *_CASES[model][0])
     is_text = "window" in task.protocol
     batches = [*compressing.windows("wiki.valid.raw", 32)] if is_text else calibration_batches(task)
-    start = time.perf_counter()
+    start = time.process_time()
     if tool == "quantlib":
         quantized, bits = _ours(task, batches, budget)
     else:
         quantized, bits = PEERS[tool](copy.deepcopy(task.model).requires_grad_(), batches, budget, FOLDER)
-    seconds, start = time.perf_counter() - start, time.perf_counter()
+    seconds, start = time.process_time() - start, time.process_time()
     for batch in batches[:4]:
         task.predict(task.model, batch)
-    passes = seconds / ((time.perf_counter() - start) / 4 * len(batches))
+    passes = seconds / ((time.process_time() - start) / 4 * len(batches))
     scores = scores_of(task, {tool: quantized})[tool]
     layers = (own for name, own in task.model.named_modules() if name != "lm_head")
     weights = sum(own.weight.numel() for own in layers if isinstance(own, torch.nn.Linear | torch.nn.Conv2d))
