@@ -1,6 +1,7 @@
 """Other tools' plans within a number of stored bits a weight. Each returns its model, and the bits that it came to."""
 
 import copy
+import json
 import math
 from collections.abc import Callable
 from pathlib import Path
@@ -10,11 +11,14 @@ import torch
 import transformers
 from torch import Tensor, nn
 
+from quantlib.files import write_text
+
 from .compressing import MODEL, with_llm_compressor
 
 Quantized = tuple[nn.Module, float]
 _GROUP, _SCALE_BITS = 64, 16  # 128, the usual group, does not divide SmolLM2's rows
-_ITERATIONS = 100  # of 200, each on one window instead of eight
+_SCHEME_WINDOWS = 8
+_LIGHT_TUNING = {"iters": 50, "lr": 5e-3}  # auto-round-light's
 
 
 def _mean_bits(widths: dict[Tensor, float]) -> float:
@@ -36,13 +40,19 @@ def auto_round(model: nn.Module, batches: list[Tensor], bits: float, folder: Pat
     from auto_round import AutoRound, AutoScheme
     from auto_round.schemes import QuantizationScheme
 
-    options = [QuantizationScheme(bits=width, group_size=_GROUP, sym=True) for width in (2, 3, 4, 5, 6, 8)]
-    data = {"dataset": batches, "seqlen": batches[0].numel(), "nsamples": len(batches), "batch_size": 1}
-    scheme = AutoScheme(bits - _SCALE_BITS / _GROUP, options, ignore_scale_zp_bits=True, low_cpu_mem_usage=False, **data)
+    mean = bits - _SCALE_BITS / _GROUP
+    options = [QuantizationScheme(bits=round(mean) + more, group_size=_GROUP, sym=True) for more in (-1, 0, 1)]
     tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL)
+    # It reads text, and drops a sample that comes out shorter than the window.
+    write_text(path := folder / "texts.json", json.dumps([2 * tokenizer.decode(batch[0]) for batch in batches]))
+    data = {"dataset": str(path), "seqlen": batches[0].numel(), "batch_size": 1}
+    scheme = AutoScheme(
+        mean, options, ignore_scale_zp_bits=True, nsamples=_SCHEME_WINDOWS, low_cpu_mem_usage=False, **data
+    )
     on_cpu = {"device_map": "cpu", "amp": False, "low_cpu_mem_usage": False, "enable_torch_compile": False}
     with torch.enable_grad():
-        model, layers = AutoRound(model, tokenizer, scheme, iters=_ITERATIONS, **data, **on_cpu).quantize()
+        tuner = AutoRound(model, tokenizer, scheme, nsamples=len(batches), **_LIGHT_TUNING, **data, **on_cpu)
+        model, layers = tuner.quantize()
     widths = {own.weight: layers[name]["bits"] + _SCALE_BITS / _GROUP for name, own in _layers(model).items()}
     return model.float(), _mean_bits(widths)
 
@@ -53,10 +63,12 @@ def modelopt(model: nn.Module, batches: list[Tensor], bits: float, folder: Path)
 
     int4 = copy.deepcopy(mtq.INT4_AWQ_CFG) | {"effective_bits": 4 + _SCALE_BITS / _GROUP}
     int4["quant_cfg"][1]["cfg"]["block_sizes"][-1] = _GROUP
+    # It counts the head, at 16 bits.
+    with_head = _mean_bits({layer.weight: bits for layer in _layers(model).values()} | {model.lm_head.weight: 16})
     with torch.enable_grad():
         model, _ = mtq.auto_quantize(
             model,
-            {"effective_bits": bits},
+            {"effective_bits": with_head + 1e-4},
             [int4, mtq.INT8_WEIGHT_ONLY_CFG],
             batches,
             forward_step=lambda model, batch: model(batch, labels=batch, use_cache=False),

@@ -6,14 +6,14 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import pandas as pd
 import torch
 import transformers
-from torch import Tensor
+from torch import Tensor, nn
 
 import quantlib as ql
 from quantlib.evaluation.sizes import megabytes
@@ -26,35 +26,44 @@ from .budget_peers import PEERS, Quantized
 from .workloads import calibration_batches, scores_of, task_for
 
 FOLDER = Path("outputs", "budgets")
-_IMAGES = ["calibration.samples=128"]
-_TEXT = ["lm.window=512", f"lm.limit={compressing.SCORED_WINDOWS}", "lm.samples=32", "lm.by_block=false"]
-_BOTH_SIDES = 4.5  # a language model's budget for NVFP4 weights and inputs. Its others are weight-only
-_CNN = dict.fromkeys(("quantlib", "MCT"), (3.5, 4.1, 4.5))
-# model: its settings, and each tool's budgets
-_CASES: dict[str, tuple[list[str], dict[str, tuple[float, ...]]]] = {
-    "smollm2": (
-        _TEXT,
-        {
-            "quantlib": (4.25, 4.5, 5, 6),
-            "llm-compressor": (4.25, 4.5),
-            "auto-round": (4.25, 5, 6),
-            "ModelOpt": (4.25, 5, 6),
-        },
+_TEXT = ("lm.window=512", f"lm.limit={compressing.SCORED_WINDOWS}", "lm.by_block=false")
+_ONE_SIDE = {"input_bits": 16}
+
+
+class Case(NamedTuple):
+    settings: tuple[str, ...]  # the runner's
+    samples: int  # to calibrate on
+    budgets: dict[str, tuple[float, ...]]  # by tool
+    options: dict[str, Any] = {}  # ours  # noqa: RUF012
+
+
+_THREE = dict.fromkeys(("quantlib", "auto-round", "ModelOpt"), (4.25, 5, 6))
+_BESIDE_MCT = dict.fromkeys(("quantlib", "MCT"), (4.1, 3.5, 4.5))
+_CASES = {
+    "smollm2": Case(("smollm2", *_TEXT), 32, _THREE | {"llm-compressor": (4.25,)}, _ONE_SIDE),
+    "smollm2_nvfp4": Case(
+        ("smollm2", *_TEXT),
+        32,
+        {"quantlib": (4.501,), "llm-compressor": (4.5,)},
+        {"candidates": "nvfp4", "input_bits": 4},
     ),
-    "smollm2_360m": (_TEXT, {"quantlib": (4.25,), "llm-compressor": (4.25,)}),
-    "resnet18_tv": (_IMAGES, _CNN),
-    "mobilenetv2": (_IMAGES, _CNN),
-    "resnet50_tv": (_IMAGES, {"quantlib": (4.5,)}),
-    "vit": (_IMAGES, {"quantlib": (4.5,)}),
+    "smollm2_360m": Case(("smollm2_360m", *_TEXT), 8, {"quantlib": (4.25,), "llm-compressor": (4.25,)}, _ONE_SIDE),
+    "resnet18_tv": Case(("resnet18_tv",), 128, _BESIDE_MCT),
+    "mobilenetv2": Case(("mobilenetv2",), 128, _BESIDE_MCT),
+    "resnet50_tv": Case(("resnet50_tv",), 64, {"quantlib": (4.5,)}),
+    "vit": Case(("vit", "eval.limit=400"), 32, {"quantlib": (4.5,)}),
 }
 
 
-def _ours(task: Task, batches: list[Tensor], bits: float) -> Quantized:
-    options: dict[str, Any] = {"bits": bits}
-    if "window" in task.protocol:
-        options |= {"candidates": "nvfp4", "bits": 4.501, "input_bits": 4} if bits == _BOTH_SIDES else {"input_bits": 16}
-    quantized = ql.quantize(task.model, batches, "auto", forward=task.calibrate_on, **options)
-    return quantized, ql.plan_of(quantized).bits
+def _ours(task: Task, batches: list[Tensor], budgets: list[float], options: dict[str, Any]) -> Iterator[Quantized]:
+    calibration = ql.calibrate(task.model, batches, forward=task.calibrate_on, hessians=True)
+    for bits in budgets:
+        plan = ql.select(calibration, "auto", batches=batches, bits=bits, **options)
+        yield ql.apply(task.model, plan), plan.bits
+
+
+def _theirs(task: Task, batches: list[Tensor], budgets: list[float], tool: str) -> Iterator[Quantized]:
+    return (PEERS[tool](copy.deepcopy(task.model).requires_grad_(), batches, bits, FOLDER) for bits in budgets)
 
 
 def _novels(windows: int = 4) -> Tensor:
@@ -65,50 +74,49 @@ def _novels(windows: int = 4) -> Tensor:
     return torch.tensor(tokens[: windows * compressing.WINDOW]).view(windows, 1, -1)
 
 
-@torch.no_grad()
-def _measure(model: str, tool: str, budget: float) -> dict[str, Any]:
-    """The time is from the loaded model and decoded samples to the quantized model."""
-    task = task_for(model, *_CASES[model][0])
-    is_text = "window" in task.protocol
-    batches = [*compressing.windows("wiki.valid.raw", 32)] if is_text else calibration_batches(task)
+def _timed[T](work: Callable[[], T]) -> tuple[T, float]:
     start = time.process_time()
-    if tool == "quantlib":
-        quantized, bits = _ours(task, batches, budget)
-    else:
-        quantized, bits = PEERS[tool](copy.deepcopy(task.model).requires_grad_(), batches, budget, FOLDER)
-    seconds, start = time.process_time() - start, time.process_time()
-    for batch in batches[:4]:
-        task.predict(task.model, batch)
-    passes = seconds / ((time.process_time() - start) / 4 * len(batches))
-    scores = scores_of(task, {tool: quantized})[tool]
+    return work(), time.process_time() - start
+
+
+def _scores(task: Task, quantized: nn.Module, bits: float, tool: str) -> dict[str, float]:
     layers = (own for name, own in task.model.named_modules() if name != "lm_head")
-    weights = sum(own.weight.numel() for own in layers if isinstance(own, torch.nn.Linear | torch.nn.Conv2d))
+    weights = sum(own.weight.numel() for own in layers if isinstance(own, nn.Linear | nn.Conv2d))
     size = megabytes(quantized) if tool == "quantlib" else megabytes(task.model) - weights * (32 - bits) / 8e6
-    other = {"other_kl": compressing.kl_between(quantized, task.model, _novels())} if is_text else {}
+    other = {"other_kl": compressing.kl_between(quantized, task.model, _novels())} if "window" in task.protocol else {}
     sizes = {"bits": bits, "megabytes": size, "n_eval": len(task.splits.evaluation)}
-    return {"model": model, "tool": tool, "budget": budget, **sizes, **scores, **other, "s": seconds, "passes": passes}
+    return sizes | scores_of(task, {tool: quantized})[tool] | other
 
 
-def _path(model: str, tool: str, budget: float) -> Path:
-    return FOLDER / f"{model}-{tool}-{budget:g}.json"
+@torch.no_grad()
+def _measure(name: str, tool: str, budgets: list[float]) -> None:
+    """The time is from the loaded model and decoded samples. A later budget reuses what it can of the first's work."""
+    case = _CASES[name]
+    task = task_for(*case.settings, f"calibration.samples={case.samples}")
+    is_text = "window" in task.protocol
+    batches = [*compressing.windows("wiki.valid.raw", case.samples)] if is_text else calibration_batches(task)
+    made = _ours(task, batches, budgets, case.options) if tool == "quantlib" else _theirs(task, batches, budgets, tool)
+    for budget in budgets:
+        (quantized, bits), seconds = _timed(lambda: next(made))
+        a_pass = _timed(lambda: [task.predict(task.model, batch) for batch in batches[:4]])[1] / 4 * len(batches)
+        record = {"model": name, "tool": tool, "budget": budget, **_scores(task, quantized, bits, tool)}
+        write_text(_path(name, tool, budget), json.dumps(record | {"s": seconds, "passes": seconds / a_pass}))
 
 
-def _record(*case: Any) -> dict[str, Any]:
-    if not _path(*case).exists():
-        command = [sys.executable, "-m", __name__, *map(str, case)]
-        subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
-    return json.loads(_path(*case).read_text())
+def _path(name: str, tool: str, budget: float) -> Path:
+    return FOLDER / f"{name}-{tool}-{budget:g}.json"
 
 
 def run() -> Iterator[dict[str, Any]]:
-    for model, (_, tools) in _CASES.items():
-        for tool, budgets in tools.items():
-            for budget in budgets:
-                yield _record(model, tool, budget)
+    for name, case in _CASES.items():
+        for tool, budgets in case.budgets.items():
+            if missing := [str(budget) for budget in budgets if not _path(name, tool, budget).exists()]:
+                command = [sys.executable, "-m", __name__, name, tool, *missing]
+                subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
+            yield from (json.loads(_path(name, tool, budget).read_text()) for budget in budgets)
 
 
 if __name__ == "__main__":
     prepare_process()
     FOLDER.mkdir(parents=True, exist_ok=True)
-    case = sys.argv[1], sys.argv[2], float(sys.argv[3])
-    write_text(_path(*case), json.dumps(_measure(*case)))
+    _measure(sys.argv[1], sys.argv[2], [*map(float, sys.argv[3:])])

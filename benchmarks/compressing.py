@@ -68,7 +68,9 @@ def kl_between(quantized: Any, exact: Any, batches: Tensor) -> float:
 
 def _measure(tool: str, scheme: str) -> dict[str, float]:
     """The time leaves out imports and loading."""
-    quantize = (_ours if tool == "ours" else with_llm_compressor)(scheme, windows("wiki.valid.raw", CALIBRATION_WINDOWS))
+    quantize = (_ours if tool == "ours" else with_llm_compressor)(
+        scheme, windows("wiki.valid.raw", CALIBRATION_WINDOWS)
+    )
     model, start = _load(), time.perf_counter()
     quantize(model)
     seconds, megabytes = time.perf_counter() - start, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024

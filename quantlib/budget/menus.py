@@ -1,6 +1,7 @@
 """Each layer's options for its weight, with the bits and the end-to-end damage of each."""
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import product
 from typing import Any
@@ -34,7 +35,7 @@ _RUINOUS = 1e6
 class Option:
     how: Quantization  # with its scales still to be found
     bits: int
-    damage: float
+    damage: float = math.nan
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,22 @@ class Menu:
 class Analysis:
     plan: Plan  # whose sites without a menu are final
     menus: list[Menu]
+
+    def totals(self) -> tuple[int, int]:
+        """The weights that the plan covers, and the bits of those that have no menu."""
+        chosen = {seen.site.layer for menu in self.menus for seen in menu.layers}
+        sites = [site for site in self.plan.sites if site.weight]
+        return sum(site.weights for site in sites), sum(site.stored_bits for site in sites if site.layer not in chosen)
+
+    def bits(self, pick: Callable[[Iterable[int]], int]) -> float:
+        """A weight, with the `min` or the `max` of each menu."""
+        weights, fixed = self.totals()
+        return (fixed + sum(pick(own.bits for own in menu.options) for menu in self.menus)) / (weights or math.inf)
+
+    def check(self, bits: float | None) -> None:
+        if bits is not None and bits < self.bits(min):
+            least = math.ceil(self.bits(min) * 100) / 100
+            raise ValueError(f"No plan fits bits={bits}: the least that these options allow is {least}.")
 
 
 def _with_inputs(recipe: Recipe) -> Recipe:
@@ -163,18 +180,22 @@ def analyse(calibration: Calibration, recipe: Recipe, batches: Sequence[Any]) ->
         for_inputs = replace(variants[0][0], compensation=False, bias_correction=False)
         recipes |= {seen.site.layer: for_inputs for seen in layers}
     plan = plan_from(calibration, recipe, recipes, skipped, batches)
-    sites, menus, trials = {site.layer: site for site in plan.sites}, [], list[Site]()
+    sites, menus, trials = {site.layer: site for site in plan.sites}, list[Menu](), list[Site]()
     for layers, variants in offers.items():
         seen, own = serving.joined(layers), variants[0][1]
         site = replace(sites[seen.site.layer], outputs=seen.site.outputs, options=())
-        probe = _Probe(seen, site, own, calibration.samples * site.macs / layers[0].site.weights)
-        hows = [_quantization(probe.matrix, variant) for _, variant in variants]
+        hows = [_quantization(seen.matrix(), variant) for _, variant in variants]
         hows = [how for how in hows if goes_with(site.input, how, own)]
-        trial, error = probe.trial(hows[0])
-        trials += serving.parted(trial, layers)
-        errors = (probe.error(how, own.compensation) / (error or 1) for how in hows)
         bits = (sum(how.stored_bits(one.site.outputs, site.reduction) for one in layers) for how in hows)
-        menus.append(Menu(layers, own, site, [*map(Option, hows, bits, errors)]))
+        menus.append(Menu(layers, own, site, [*map(Option, hows, bits)]))
+    Analysis(plan, menus).check(recipe.bits)
+    for menu in menus:
+        rows = calibration.samples * menu.site.macs / menu.layers[0].site.weights
+        probe = _Probe(serving.joined(menu.layers), menu.site, menu.recipe, rows)
+        trial, error = probe.trial(menu.options[0].how)
+        trials += serving.parted(trial, menu.layers)
+        shares = (probe.error(option.how, menu.recipe.compensation) / (error or 1) for option in menu.options)
+        menu.options[:] = [replace(option, damage=share) for option, share in zip(menu.options, shares, strict=True)]
     damages = _damages(calibration, replace(plan, sites=tuple(trials)), batches) if trials else {}
     for menu in menus:
         worth = sum(damages[seen.site.layer] for seen in menu.layers)

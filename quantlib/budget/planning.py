@@ -36,28 +36,18 @@ def plan_within(calibration: Calibration, recipe: Recipe, batches: Iterable[Any]
         calibration.analyses[key] = analyse(calibration, recipe, batches)
     analysis: Analysis = calibration.analyses[key]
     options = [menu.options for menu in analysis.menus]
-    weights, fixed = _totals(analysis)
+    weights, fixed = analysis.totals()
 
     def plan_at(bits: float) -> Plan:
         chosen = allocate(options, max(bits * weights - fixed, least_bits(options)))
         return replace(fitted_plan(calibration, analysis, chosen, batches), recipe=recipe.describe())
 
-    least = (fixed + least_bits(options)) / (weights or math.inf)
+    analysis.check(recipe.bits)
     if recipe.bits is not None:
-        if recipe.bits < least:
-            shown = math.ceil(least * 100) / 100
-            raise ValueError(f"No plan fits bits={recipe.bits}: the least that these options allow is {shown}.")
         return plan_at(recipe.bits)
     assert recipe.max_drop is not None and judge is not None
-    most = (fixed + sum(max(option.bits for option in own) for own in options)) / (weights or math.inf)
+    least, most = analysis.bits(min), analysis.bits(max)
     return _smallest(plan_at, lambda plan: judge(apply(model, plan)), recipe.max_drop, least, most)
-
-
-def _totals(analysis: Analysis) -> tuple[int, int]:
-    """The weights that the plan covers, and the bits of those that have no menu."""
-    chosen = {seen.site.layer for menu in analysis.menus for seen in menu.layers}
-    sites = [site for site in analysis.plan.sites if site.weight]
-    return sum(site.weights for site in sites), sum(site.stored_bits for site in sites if site.layer not in chosen)
 
 
 def _smallest(

@@ -137,11 +137,14 @@ class Streams:
     def rows_of(self, site: Site) -> int:
         return int(min(self._all_rows(site), max(_ROWS_PER_COLUMN * site.reduction, _LEAST_ROWS)))
 
+    def _folder_of(self, is_quantized: bool) -> Path:
+        return self._folder / ("quantized" if is_quantized else "float")
+
     def _run(self, number: int, layers: Iterable[str], is_quantized: bool) -> _Recorder:
         sites, batch = [self._taps[layer].site for layer in layers], self._batches[number]
         shares = {site.layer: (self.rows_of(site) + 1) / self._all_rows(site) for site in sites}
         if relay := self._model.__dict__.get("quantlib_relay"):
-            relay.folder = self._folder / ("quantized" if is_quantized else "float")
+            relay.folder = self._folder_of(is_quantized)
         self.recorder = _Recorder(shares, is_quantized, number, self._feed.mask_of(batch))
         with suppress(_Done), self.recorder:
             run_stage(self._model, self._feed.run, batch, number)
@@ -171,6 +174,9 @@ class Streams:
         """Take both streams to the next stage."""
         relay = self._model.__dict__["quantlib_relay"]
         for is_quantized in (False, True):
+            folder = self._folder_of(is_quantized)
             for number in range(len(self._batches)):
-                self._run(number, (), is_quantized)
-            forget_inputs(relay.folder, relay.stage)
+                # The float stream does not change, and has most often reached the block's end already.
+                if is_quantized or not replace(relay, folder=folder, batch=number).path(relay.stage + 1).exists():
+                    self._run(number, (), is_quantized)
+            forget_inputs(folder, relay.stage)

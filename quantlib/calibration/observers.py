@@ -10,6 +10,7 @@ from torch import Tensor
 from .histogram import Histogram
 
 _IMAGE_CHANNELS = 4
+_CHANNELS_AT_A_CEILING = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -31,6 +32,11 @@ class Distribution:
     @cached_property
     def is_signed(self) -> bool:
         return bool((self.values < 0).any())
+
+    @property
+    def has_ceiling(self) -> bool:
+        """As behind ReLU6: several channels stop at the very same peak, and so will later inputs."""
+        return int((self.channel_peaks == self.channel_peaks.max()).sum()) >= _CHANNELS_AT_A_CEILING
 
     @cached_property
     def extremes(self) -> tuple[float, float]:

@@ -112,7 +112,7 @@ def guarded_clip(operand: Operand, format: Format, recipe: Recipe) -> list[float
     tops = _GUARDED_RATIOS * operand.peak
     scales = scale_from(tops, format)
     usual, surprising = (rounding_error(operand.distribution, format, scales / gain) for gain in (1, _SURPRISE))
-    expected = usual + _SURPRISE_CHANCE * _SURPRISE**2 * surprising
+    expected = usual if operand.distribution.has_ceiling else usual + _SURPRISE_CHANCE * _SURPRISE**2 * surprising
     return [float(tops[expected.argmin()])]
 
 
