@@ -5,7 +5,7 @@ BIN := .venv/bin
 RUN := $(BIN)/python tasks/run.py
 TABLES := $(basename $(notdir $(wildcard conf/table/*.yaml)))
 
-.PHONY: install test test-oldest lint finetune bench regress baseline claims replicate publish $(TABLES)
+.PHONY: install test test-oldest lint finetune hardware bench regress baseline claims replicate publish $(TABLES)
 
 install: .venv/.openmmlab
 
@@ -13,7 +13,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 # The stamp's name is the extra that it installs. PINNED=1 takes the versions that made the published results.
-.venv/.openmmlab .venv/.dev .venv/.bench .venv/.lm-eval: .venv/.%: pyproject.toml | $(BIN)/python
+.venv/.openmmlab .venv/.dev .venv/.bench .venv/.lm-eval .venv/.hardware: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(if $(PINNED),--constraint constraints.txt) --editable '.[openmmlab,$*]'
 	@# llm-compressor runs on a newer torch than it allows.
 	$(if $(filter bench,$*),$(BIN)/python -m pip install --quiet --no-deps llmcompressor==0.16.0 auto-round==0.17.0)
@@ -28,6 +28,9 @@ llm: .venv/.lm-eval
 
 finetune: install
 	@$(BIN)/python -m quantlib_tasks.cli.finetune $(ARGS)
+
+hardware: .venv/.hardware
+	@$(BIN)/python -m quantlib_tasks.cli.hardware $(if $(liberty),"liberty=$(liberty)") $(ARGS)
 
 replicate: $(filter-out llm frontier,$(TABLES))
 	@$(MAKE) --no-print-directory claims

@@ -1,4 +1,4 @@
-"""Plans below 8 bits, ours beside the peers', each on one thread in a process of its own. It takes hours, and resumes."""
+"""Plans below 8 bits, ours beside the peers', each tool on one thread. It takes hours, and resumes."""
 
 import copy
 import json

@@ -60,6 +60,9 @@ def _beside_peers(shape: tuple[int, ...], device: str) -> Iterator[Row]:
 def _variants(shape: tuple[int, ...], device: str) -> Iterator[Row]:
     images = _images(shape, device)
     x = images["contiguous"]
+    for name in ("nf4", "posit8") if device == "cpu" else ():
+        seconds = _time({"clone": x.clone, "ours": partial(ql.fake_quantize, x, name, _scale(name))}, x)
+        yield _row("fake_quantize, table", name, x, seconds["ours"], seconds["clone"], 5)
     for name in ("int8", "e4m3fn", "hif8"):
         scale = _scale(name)
         scales = torch.linspace(scale, 2 * scale, shape[1], device=device).view(-1, 1, 1)

@@ -59,6 +59,17 @@ device: auto      # CUDA if there is one
 dtype: float32    # or float16, bfloat16
 workers: null     # processes that decode images; null suits the device
 search: sampled   # or exhaustive: score candidates on all the calibration data
+backend: null     # mac runs each layer on the bit-accurate unit below; null takes the fastest exact kernels
+
+# For backend=mac. docs/mac.md defines each.
+unit:
+  width: 16               # multipliers in a lane
+  summation: tree         # of floats: tree, aligned or fixed
+  order: pairwise         # of a tree: pairwise, halving or sequential
+  window: null            # bits kept of each aligned term
+  accumulator_bits: null  # null is 32, or all that a fixed-point sum needs
+  saturate: false
+  fp11_lanes: 2           # 1 runs FP8 at FP16's rate
 
 calibration:
   samples: 256    # to set the scales on
@@ -81,6 +92,15 @@ lm:
   by_block: null   # keep one transformer block in memory at a time; null does so for a large model
   tasks: null      # also score these zero-shot tasks: lm-eval's names or task files, as in lm.tasks=[piqa]
   questions: null  # of each of those, drawn at random; null takes all
+
+# For `make hardware`.
+liberty: null  # a cell library's .lib or .lib.gz; null counts transistors
+hardware:
+  readings: true  # also synthesise the units that test the paper's claims
+  models: [mobilenetv2, distilbert]  # the first also gives the codes for energy
+  samples: 64     # to evaluate each model on
+  sets: [int8, nia, mixed_fp8, limited_mix, hif8]  # recipes or formats, each of which gets a unit of its own
+  accumulator_bits: [16, 20, 32]
 
 # For `make finetune`.
 finetune:

@@ -5,10 +5,12 @@ from __future__ import annotations
 import json
 import math
 import struct
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import cache, cached_property, partial
 from itertools import pairwise
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, get_args
 
 from .errors import unknown
@@ -16,8 +18,8 @@ from .errors import unknown
 if TYPE_CHECKING:
     import torch
 
-# What a minifloat does with its all-ones exponent.
-TopExponent = Literal["unused", "ieee", "one_nan", "finite"]
+# What a minifloat does with its all-ones exponent. "fnuz" is finite, with NaN in place of -0.
+TopExponent = Literal["unused", "ieee", "one_nan", "finite", "fnuz"]
 _MAX_BITS = 17
 _MAX_TABLE_SIZE = 256
 # Inside this range the rounding rule's float32 arithmetic neither overflows nor loses a step.
@@ -67,6 +69,8 @@ class Format:
     @classmethod
     def from_values(cls, name: str, values: Iterable[float]) -> Format:
         """A format whose code i stands for values[i], in float32."""
+        if isinstance(values, str) or not isinstance(values, Iterable):
+            raise ValueError(f"{name}'s values must be a list of numbers, not {values!r}.")
         table = [_as_float32(name, value) for value in values]
         if not 2 <= len(table) <= _MAX_TABLE_SIZE:
             raise ValueError(f"{name} needs from 2 to {_MAX_TABLE_SIZE} values, not {len(table)}.")
@@ -100,6 +104,12 @@ class Format:
         values = [None if word == "unused" else float(word) for word in data["code_values"].split()]
         scale_format = data.get("block_scale_format") and cls.from_data(data["block_scale_format"])
         return cls(**{**data, "code_values": values, "block_scale_format": scale_format})
+
+    @property
+    def unique_name(self) -> str:
+        """A user's own has a checksum of its definition too, so that a stored result cannot outlive an edit."""
+        is_built_in = self.name in FORMAT_NAMES and self == _named(self.name)
+        return self.name if is_built_in else f"{self.name}#{zlib.crc32(self.definition.encode()):08x}"
 
     @property
     def bits(self) -> int:
@@ -193,6 +203,8 @@ def _integer_values(bits: int, signed: bool, step: float) -> tuple[float | None,
 def integer(name: str, bits: int, *, signed: bool = True, step: float = 1.0) -> Format:
     """Two's complement. The most negative code is unused, which keeps the range symmetric."""
     _check_width(name, bits)
+    if not isinstance(signed, bool) or not isinstance(step, int | float) or not 0 < step < math.inf:
+        raise ValueError(f"{name}: signed must be true or false, and step a positive number.")
     return Format(name, _integer_values(bits, signed, step), mantissa_bits=bits, min_step=step, is_integer=True)
 
 
@@ -214,24 +226,33 @@ def _minifloat_magnitudes(count: int, mantissa_bits: int, min_step: float) -> li
     ]
 
 
-def minifloat(name: str, exponent_bits: int, mantissa_bits: int, top: TopExponent = "unused") -> Format:
-    """Sign, biased exponent and mantissa, with subnormals."""
-    _check_width(name, 1 + exponent_bits + mantissa_bits)
-    if not 1 <= exponent_bits <= 8 or mantissa_bits < 0:
+def minifloat(
+    name: str, exponent_bits: int, mantissa_bits: int, top: TopExponent = "unused", bias: int | None = None
+) -> Format:
+    """Sign, biased exponent and mantissa, with subnormals. The bias is IEEE 754's unless it is given."""
+    if {type(exponent_bits), type(mantissa_bits)} != {int} or not 1 <= exponent_bits <= 8 or mantissa_bits < 0:
         raise ValueError(f"{name} needs from 1 to 8 exponent bits, and 0 or more mantissa bits.")
+    _check_width(name, 1 + exponent_bits + mantissa_bits)
     if top not in get_args(TopExponent):
         raise unknown("use of the top exponent", top, get_args(TopExponent))
     per_binade = 2**mantissa_bits
-    min_step = 2.0 ** (2 - 2 ** (exponent_bits - 1) - mantissa_bits)
+    if bias is None:
+        bias = 2 ** (exponent_bits - 1) - 1
+    elif type(bias) is not int or not 2**exponent_bits - 128 <= bias <= 150 - mantissa_bits:
+        raise ValueError(f"{name}'s bias must be a whole number that keeps its values within float32, not {bias!r}.")
+    min_step = 2.0 ** (1 - bias - mantissa_bits)
     reserved: list[float | None] = {
         "unused": [None] * per_binade,
         "ieee": [math.inf] + [math.nan] * (per_binade - 1),
         "one_nan": [math.nan],
         "finite": [],
+        "fnuz": [],
     }[top]  # type: ignore[assignment]
     finite_codes = per_binade * 2**exponent_bits - len(reserved)
     positive = [*_minifloat_magnitudes(finite_codes, mantissa_bits, min_step), *reserved]
     negative = [None if value is None else -value for value in positive]
+    if top == "fnuz":
+        negative[0] = math.nan
     return Format(name, (*positive, *negative), mantissa_bits, min_step)
 
 
@@ -258,6 +279,25 @@ def _hifloat8() -> Format:
     return Format("hif8", values, 3, 2.0**-22, taper=4, ties_away=True, preferred_peak=16.0)
 
 
+def _posit8_magnitude(code: int) -> float:
+    """A run of equal bits counts powers of 16. After the bit that ends it come two of exponent, then the mantissa."""
+    digits = f"{code:07b}"
+    run = len(digits) - len(digits.lstrip(digits[0]))
+    rest = digits[run + 1 :].ljust(2, "0")
+    power = 4 * (run - 1 if digits[0] == "1" else -run) + int(rest[:2], 2)
+    return int("1" + rest[2:], 2) * 2.0 ** (power - len(rest[2:]))
+
+
+def _posit8() -> Format:
+    positive = [*map(_posit8_magnitude, range(1, 128))]
+    values = (0.0, *positive, math.nan, *(-value for value in reversed(positive)))
+    # As in HiFloat8, 16 is where the 3-bit mantissas end.
+    return Format("posit8", values, mantissa_bits=0, min_step=positive[0], preferred_peak=16.0)
+
+
+# Quantiles of a normal distribution (Dettmers et al., QLoRA, 2023).
+_NF4 = """-1 -0.6961928 -0.52507305 -0.3949175 -0.28444138 -0.18477343 -0.091050036 0
+0.0795803 0.1609302 0.2461123 0.33791524 0.44070983 0.562617 0.72295684 1"""
 # name: (exponent bits, mantissa bits, use of the all-ones exponent)
 _MINIFLOATS: dict[str, tuple[int, int, TopExponent]] = {
     **{f"e{e}m{m}": (e, m, "unused") for e in range(1, 8) for m in range(8 - e) if (e, m) != (1, 0)},
@@ -274,6 +314,10 @@ _OTHERS: dict[str, Callable[[], Format]] = {
     **{f"int{bits}": partial(integer, f"int{bits}", bits) for bits in range(8, 1, -1)},
     **{f"uint{bits}": partial(integer, f"uint{bits}", bits, signed=False) for bits in range(8, 1, -1)},
     "hif8": _hifloat8,
+    "e4m3fnuz": partial(minifloat, "e4m3fnuz", 4, 3, "fnuz", bias=8),
+    "e5m2fnuz": partial(minifloat, "e5m2fnuz", 5, 2, "fnuz", bias=16),
+    "nf4": lambda: Format.from_values("nf4", map(float, _NF4.split())),
+    "posit8": _posit8,
     "mxfp8": lambda: replace(get_format("e4m3fn"), name="mxfp8", block=32),
     "mxfp6": lambda: replace(get_format("e2m3fn"), name="mxfp6", block=32),
     "mxfp4": lambda: replace(get_format("e2m1fn"), name="mxfp4", block=32),
@@ -298,6 +342,32 @@ def _named(name: str) -> Format:
     return _OTHERS[name]() if name in _OTHERS else minifloat(name, *_MINIFLOATS[name])
 
 
-def get_format(format: str | Format) -> Format:
-    """Look up a name from `FORMAT_NAMES`, in any letter case. A Format is returned as it is."""
-    return format if isinstance(format, Format) else _named(str(format).lower())
+def is_format_file(name: object) -> bool:
+    return str(name).lower().endswith((".yaml", ".yml"))
+
+
+def _read_format(path: Path) -> Format:
+    """Its keys are the arguments of `Format.from_values`, `minifloat` or `integer`."""
+    import yaml
+
+    try:
+        data = yaml.safe_load(path.expanduser().read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise ValueError(f"Cannot read the format in {path}: {' '.join(str(error).split())}") from error
+    makers: dict[str, Any] = {"values": Format.from_values, "exponent_bits": minifloat, "bits": integer}
+    data = {"name": path.stem} | {str(key).lower(): own for key, own in data.items()} if isinstance(data, dict) else {}
+    if not (make := next((own for key, own in makers.items() if key in data), None)):
+        raise ValueError(f"{path} defines no format: it needs values, or exponent_bits and mantissa_bits, or bits.")
+    if (name := str(data.pop("name"))).lower() in FORMAT_NAMES:
+        raise ValueError(f"{path}: {name} is a built-in format. Give yours another name.")
+    try:
+        return make(name, **data)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{path}: {error}") from error
+
+
+def get_format(format: str | Path | Format) -> Format:
+    """Look up a name from `FORMAT_NAMES`, in any letter case, or read a YAML file. A Format is returned as it is."""
+    if isinstance(format, Format):
+        return format
+    return _read_format(Path(format)) if is_format_file(format) else _named(str(format).lower())

@@ -24,7 +24,7 @@ from .interception.copying import independent_copy
 from .interception.modules import eager
 from .plan import Plan
 from .recipes import Recipe, get_recipe, several
-from .runtime.applying import apply, check_backend
+from .runtime.applying import Backend, apply, check_backend
 from .selection import check_recipe
 from .selection.selecting import check_coverage, check_patterns, select_part
 from .sequential import Stages, blocks_of, plans_by_block
@@ -73,7 +73,7 @@ def quantize(
     recipe: str | Format | Recipe = "all_mixed",
     *,
     inplace: bool = False,
-    backend: str | None = None,
+    backend: Backend = None,
     by_block: bool | None = None,
     judge: Judge | None = None,
     **options: Any,

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from .errors import unknown
-from .formats import FORMAT_NAMES, Format, get_format
+from .formats import FORMAT_NAMES, Format, get_format, is_format_file
 
 SCOPES = ("attention", "extra", "kv_cache")
 TARGETS = ("onnx", "tensorrt", "vllm")
@@ -183,7 +183,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return [*map(_plain, value)]
     if isinstance(value, Recipe | Format):
-        return value.describe() if isinstance(value, Recipe) else value.name
+        return value.describe() if isinstance(value, Recipe) else value.unique_name
     return getattr(value, "__qualname__", type(value).__qualname__) if callable(value) else value
 
 
@@ -257,8 +257,9 @@ OPTIONS = tuple(option.name for option in fields(Recipe))
 
 def get_recipe(recipe: str | Format | Recipe, /, **options: Any) -> Recipe:
     """Look up a recipe, or the one that uses a single format throughout, and change any of its options."""
-    if isinstance(recipe, Format):
-        recipe = Recipe(recipe.name, (recipe,))
+    if isinstance(recipe, Format) or is_format_file(recipe):
+        format = get_format(recipe)  # type: ignore[arg-type]
+        recipe = Recipe(format.name, (format,))
     elif not isinstance(recipe, Recipe):
         name = str(recipe).lower()
         if name not in RECIPE_NAMES:

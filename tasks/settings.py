@@ -19,12 +19,13 @@ from quantlib_conf.format import register
 
 CONF = Path(quantlib_conf.__file__).parent
 TASKS = ("classification", "detection", "segmentation", "text", "perplexity", "text_features", "image_features")
-_PATHS = ("data.root", "data.path", "data.calibration_path", "model.checkpoint", "weights")
+_PATHS = ("data.root", "data.path", "data.calibration_path", "model.checkpoint", "weights", "liberty")
 _CHOICES = {
     "dtype": ("float32", "float16", "bfloat16"),
     "model.library": ("timm", "transformers", "openmmlab", "custom"),
     "model.task": (None, *TASKS),
     "lm.by_block": (None, True, False),
+    "backend": (None, "mac", "simulate", "integer", "tensor_cores"),
     "search": ("sampled", "exhaustive"),
 }
 # key: (least, most, whether null is allowed)
@@ -85,6 +86,7 @@ def check(cfg: DictConfig) -> None:
     _check_choices(cfg)
     _check_numbers(cfg)
     _check_gate(cfg)
+    _check_backend(cfg)
     for key in _PATHS:
         if value := OmegaConf.select(cfg, key):
             _check_path(key, Path(str(value)).expanduser())
@@ -130,6 +132,14 @@ def _check_gate(cfg: DictConfig) -> None:
     for key in ("update", "max_regression", "max_error_growth"):
         if cfg.gate.baseline is None and cfg.gate[key] != read_yaml("config")["gate"][key]:
             raise ValueError(f"gate.{key} needs gate.baseline=FILE.")
+
+
+def _check_backend(cfg: DictConfig) -> None:
+    if cfg.backend != "mac" and plain(cfg.unit) != read_yaml("config")["unit"]:
+        raise ValueError("The settings under unit need backend=mac.")
+    for key in ("lm.by_block", "lm.tasks", "format.max_drop") if cfg.backend else ():
+        if OmegaConf.select(cfg, key) not in (None, False):
+            raise ValueError(f"{key} runs on the default back end only. Leave out backend={cfg.backend}.")
 
 
 def _check_path(key: str, path: Path) -> None:

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.data import DataLoader
 
 from quantlib.evaluation.intervals import Scores
+from quantlib.mac import Unit
 from quantlib.sequential import Stages
 
 from .data.splits import Sample, Splits
@@ -45,6 +46,7 @@ class Task(ABC):
     def __init__(self, cfg: DictConfig, checkpoint: Checkpoint, splits: Splits, device: torch.device) -> None:
         self.cfg, self.splits, self.device = cfg, splits, device
         self.dtype: torch.dtype = getattr(torch, cfg.dtype)
+        self.backend = Unit(**cfg.unit) if cfg.backend == "mac" else cfg.backend
         self.batch_size: int = cfg.eval.batch_size or self.batch_sizes[device.type != "cpu"]
         # Whatever else decides the scores, such as the input size. It is stored with each result.
         self.protocol: dict[str, Any] = {}

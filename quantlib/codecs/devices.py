@@ -29,14 +29,16 @@ def is_plain(x: Tensor) -> bool:
 
 
 @cache
-def _has_kernels(format: Format, for_codes: bool) -> bool:
+def _has_kernels(format: Format, for_codes: bool, is_cpu: bool) -> bool:
     if format.block_rounds_up:
         return False
     if scales := format.block_scale_format:
         is_minifloat = scales.has_plain_codes and not (scales.is_integer or scales.flush_below)
         if not is_minifloat or rule.grid_flags(scales)[-2:] != rule.SCALE_FLAGS[-2:]:
             return False
-    return format.follows_rule and format.block in _KERNEL_BLOCKS and (format.bits <= 8 or not for_codes)
+    if not format.follows_rule:
+        return is_cpu and not format.block and format.bits <= 8
+    return format.block in _KERNEL_BLOCKS and (format.bits <= 8 or not for_codes)
 
 
 def has_exact_triton() -> bool:
@@ -55,7 +57,7 @@ def _cuda() -> Any:
 
 
 def kernels_for(x: Tensor, format: Format, for_codes: bool = False) -> Any:
-    if not is_plain(x) or not _has_kernels(format, for_codes):
+    if not is_plain(x) or not _has_kernels(format, for_codes, x.is_cpu):
         return portable
     if x.is_cpu and x.dtype in cpu.TYPES:
         return cpu

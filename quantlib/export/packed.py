@@ -16,7 +16,7 @@ from ..plan import Plan, QuantizedWeight, Site, storage
 from ..plan.migrations import VERSION, migrated_model
 from ..plan.packing import in_memory
 from ..plan.schema import READ_ERRORS
-from ..runtime.applying import check_backend, owned_parameters, plan_of, rebuild, sites_of
+from ..runtime.applying import Backend, check_backend, owned_parameters, plan_of, rebuild, sites_of
 
 
 def stored_weight(quantized: nn.Module, site: Site) -> QuantizedWeight:
@@ -75,7 +75,7 @@ def _apart(tensors: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         seen.add(memory)
 
 
-def load_quantized(model: nn.Module, path: str | Path, *, backend: str | None = None) -> nn.Module:
+def load_quantized(model: nn.Module, path: str | Path, *, backend: Backend = None) -> nn.Module:
     """The saved model. `model` gives the architecture and the device; its own weights are not used or changed."""
     check_backend(backend)
     model = independent_copy(eager(model))

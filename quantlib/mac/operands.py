@@ -9,12 +9,11 @@ import torch
 from torch import Tensor
 
 from ..errors import unknown
-from ..formats import FORMAT_NAMES, Format, get_format, minifloat
+from ..formats import FORMAT_NAMES, Format, get_format, is_format_file, minifloat
 
 # The 16-bit operands: exponent bits, mantissa bits, and the torch type with the same bits.
 WIDE_FORMATS = {"fp16": (5, 10, torch.float16), "bf16": (8, 7, torch.bfloat16)}
 _CODE_TYPES = (torch.uint8, torch.int8, torch.uint16, torch.int16, torch.int32, torch.int64)
-_UNUSED = 1 << 30  # wider than any word
 
 
 class Multiplier(NamedTuple):
@@ -42,12 +41,24 @@ def operand_format(format: str | Format) -> Format:
     """Like `get_format`, with fp16 and bf16 and without the block formats."""
     if not isinstance(format, Format):
         name, names = str(format).lower(), (*WIDE_FORMATS, *FORMAT_NAMES)
-        if name not in names:
+        if name not in names and not is_format_file(name):
             raise unknown("format", format, names)
-        format = _wide_format(name) if name in WIDE_FORMATS else get_format(name)
+        format = _wide_format(name) if name in WIDE_FORMATS else get_format(format)
     if format.block:
         raise ValueError(f"{format.name} has a scale per block, but the unit scales only the finished sum.")
     return format
+
+
+@cache
+def fixed_point(format: Format) -> float:
+    """The largest power of two of which every value is a multiple."""
+    ratios = (value.as_integer_ratio() for value in format.finite_values if value)
+    return min((numerator & -numerator) / denominator for numerator, denominator in ratios)
+
+
+def exponent_of(value: float, format: Format) -> int:
+    """As the format holds it: a subnormal has the exponent of the smallest normal."""
+    return math.frexp(max(abs(value), format.min_step * 2**format.mantissa_bits))[1] - 1
 
 
 def _word(value: float, multiplier: Multiplier) -> int | None:
@@ -68,7 +79,7 @@ def _word(value: float, multiplier: Multiplier) -> int | None:
 
 @cache
 def _word_table(format: Format, multiplier: Multiplier) -> np.ndarray | None:
-    words = [_UNUSED if value is None else _word(value, multiplier) for value in format.code_values]
+    words = [0 if value is None else _word(value, multiplier) for value in format.code_values]
     return None if None in words else np.array(words, np.int32)
 
 
@@ -98,18 +109,26 @@ def check_codes(*operands: Tensor) -> None:
             raise ValueError("Codes need an axis to reduce, but these have none.")
 
 
-def words_of(codes: Tensor, format: str | Format, multiplier: Multiplier) -> np.ndarray:
-    format = operand_format(format)
-    table, indices = _word_table(format, multiplier), codes.cpu().numpy()
+def words_of(format: Format, multiplier: Multiplier) -> np.ndarray:
+    """Of each code."""
+    table = _word_table(format, multiplier)
     assert table is not None
+    return table
+
+
+@cache
+def _is_used(format: Format) -> np.ndarray:
+    return np.array([value is not None for value in format.code_values])
+
+
+def indices_of(codes: Tensor, format: Format) -> np.ndarray:
+    """Into a table with an entry for each code."""
+    indices, is_used = codes.cpu().numpy(), _is_used(format)
     if 8 * indices.itemsize < format.bits:
         raise ValueError(f"{format.name} codes have {format.bits} bits, which {codes.dtype} cannot hold.")
     if 8 * indices.itemsize == format.bits:
         indices = indices.view(f"u{indices.itemsize}")
-    invalid = (indices < 0) | (indices >= len(table))
-    if not invalid.any():
-        words = table[indices]
-        invalid = words == _UNUSED
-    if invalid.any():
+    invalid = (indices < 0) | (indices >= len(is_used))
+    if invalid.any() or (invalid := ~is_used[indices]).any():
         raise ValueError(f"{format.name} does not use the code {int(indices[invalid][0]):#04x}.")
-    return words
+    return indices

@@ -12,6 +12,7 @@ import torch
 from ..formats import Format
 from .datapath import dot
 from .operands import multiplier_for, operand_format
+from .summing import accumulate
 from .unit import DEFAULT_UNIT, Unit
 
 
@@ -73,6 +74,17 @@ def _random_cases(a: Format, b: Format, length: int, count: int, seed: int) -> I
         yield Case("random", dict(enumerate(codes)), int(generator.integers(-1000, 1000)))
 
 
+def cases_for(
+    a: Format, b: Format, unit: Unit, length: int, random: int, seed: int = 0
+) -> tuple[list[Case], np.ndarray, np.ndarray]:
+    """With each operand's codes, a row for each case."""
+    cases = [*_corner_cases(a, b, length, unit), *_random_cases(a, b, length, random, seed)]
+    codes = np.zeros((len(cases), length, 2), np.int32)
+    for row, case in zip(codes, cases, strict=True):
+        row[list(case.terms)] = list(case.terms.values())
+    return cases, codes[..., 0], codes[..., 1]
+
+
 def write_vectors(
     folder: str | Path,
     a_format: str | Format,
@@ -90,17 +102,14 @@ def write_vectors(
     multiplier, out = multiplier_for(a, b), None if out_format is None else operand_format(out_format)
     if length < 1 or random < 0:
         raise ValueError(f"length must be at least 1 and random at least 0, not {length} and {random}.")
-    cases = [*_corner_cases(a, b, length, unit), *_random_cases(a, b, length, random, seed)]
-    codes = np.zeros((len(cases), length, 2), np.int32)
-    for row, case in zip(codes, cases, strict=True):
-        row[list(case.terms)] = list(case.terms.values())
-    a_codes, b_codes = torch.from_numpy(codes).unbind(-1)
+    cases, *codes = cases_for(a, b, unit, length, random, seed)
+    a_codes, b_codes = map(torch.from_numpy, codes)
     accumulators = dot(a_codes, b_codes, a, b, unit=unit)
     biases = torch.tensor([case.bias for case in cases], dtype=torch.float64).to(accumulators.dtype)
     # A NaN has no expected output in a format without one.
     holds_nan = out is None or any(value is not None and math.isnan(value) for value in out.code_values)
     kept = ~accumulators.isnan() | holds_nan
-    a_codes, b_codes, biases, accumulators = (x[kept] for x in (a_codes, b_codes, biases, accumulators))
+    a_codes, b_codes, biases = (x[kept] for x in (a_codes, b_codes, biases))
     names = [case.name for case, keep in zip(cases, kept, strict=True) if keep]
     outputs = dot(a_codes, b_codes, a, b, unit=unit, bias=biases, a_scale=scale, out_format=out)
     scale_bits = np.float32(scale).view(np.uint32)
@@ -108,10 +117,14 @@ def write_vectors(
         f"// {len(names)} vectors of length {length}: {a.name} * {b.name} on {multiplier.name}, {unit}\n"
         f"// output: {out.name if out else 'fp32'}, after a scale of FP32 bits {scale_bits:08x}\n"
     )
-    files = {"a": (a_codes, a.bits), "b": (b_codes, b.bits), "bias": (biases, 32), "accumulator": (accumulators, 32)}
+    sums = accumulate(a_codes, b_codes, a, b, unit)
+    tensors = {"a": (a_codes, a.bits), "b": (b_codes, b.bits), "bias": (biases, 32)}
+    tensors["output"] = outputs, out.bits if out else 32
+    files = {stem: (own.numpy().view(f"u{own.itemsize}"), bits) for stem, (own, bits) in tensors.items()}
+    files["accumulator"] = sums.registers(), sums.bits + 2 * bool(sums.step)
     Path(folder).mkdir(parents=True, exist_ok=True)
-    for stem, (values, bits) in {**files, "output": (outputs, out.bits if out else 32)}.items():
-        rows = values.numpy().view(f"u{values.itemsize}").reshape(len(names), -1).tolist()
+    for stem, (values, bits) in files.items():
+        rows = values.reshape(len(names), -1).tolist()
         lines = (" ".join(f"{word:0{-(-bits // 4)}x}" for word in row) for row in rows)
         text = "".join(f"{line} // {name}\n" for line, name in zip(lines, names, strict=True))
         Path(folder, f"{stem}.hex").write_text(header + text)

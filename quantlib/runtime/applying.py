@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -22,11 +23,13 @@ from ..interception.modules import (
     standard_kind,
 )
 from ..interception.wrapping import wrap
+from ..mac import Unit
 from ..memory import release_freed
 from ..plan import Plan, QuantizedWeight, Site
 from ..plan.matrices import unsmoothed
 from . import floats, layout
 from .integer import IntegerKernels
+from .mac_unit import MacUnit
 from .routing import route
 from .simulate import Simulation
 from .tensor_cores import TensorCores
@@ -34,6 +37,7 @@ from .tensor_cores import TensorCores
 # The fastest first. By default each site takes the first that supports it.
 BACKENDS: dict[str, type[Simulation]] = {"integer": IntegerKernels, "tensor_cores": TensorCores, "simulate": Simulation}
 _RELEASE_BYTES = 1 << 26
+Backend = str | Unit | None  # a unit stands for the mac back end with that unit
 Weights = Mapping[str, QuantizedWeight]  # by layer
 
 
@@ -75,9 +79,13 @@ def _round_weights(model: nn.Module, plan: Plan, stored: Weights) -> Weights:
     return weights
 
 
-def _lowered(site: Site, layer: Any, weight: QuantizedWeight | None, backend: str | None) -> Simulation:
-    kind = next((own for own in BACKENDS.values() if own.supports(site, layer)), Simulation)
-    if backend is not None and not (kind := BACKENDS[backend]).supports(site, layer):
+def _lowered(site: Site, layer: Any, weight: QuantizedWeight | None, backend: Backend) -> Simulation:
+    kind: Any = next((own for own in BACKENDS.values() if own.supports(site, layer)), Simulation)
+    if backend == "mac" or isinstance(backend, Unit):
+        if site.address.kind != "activation":
+            MacUnit.check(site, layer)
+            kind = partial(MacUnit, unit=backend if isinstance(backend, Unit) else Unit())
+    elif backend is not None and not (kind := BACKENDS[backend]).supports(site, layer):
         raise ValueError(f"The {backend} back end cannot run layer {site.layer!r}.")
     if site.bias_shift is not None and layer is not None and standard_kind(layer):
         shift = site.bias_shift.to(layer.weight.device)
@@ -95,7 +103,7 @@ def _refuse_to_save(*_: Any, **__: Any) -> None:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def rebuild(model: nn.Module, plan: Plan, backend: str | None = None, stored: Weights | None = None) -> nn.Module:
+def rebuild(model: nn.Module, plan: Plan, backend: Backend = None, stored: Weights | None = None) -> nn.Module:
     """Change `model` in place, without writing to any of its tensors. `stored` weights replace its own."""
     layers = {site.layer: layer_of(model, site) for site in plan.sites}
     fold(model.eval(), plan.folds)
@@ -131,9 +139,9 @@ def sites_of(quantized: Any) -> Mapping[str, Simulation]:
     return quantized.quantlib_sites
 
 
-def check_backend(backend: str | None) -> None:
-    if backend is not None and backend not in BACKENDS:
-        raise unknown("back end", backend, BACKENDS)
+def check_backend(backend: Backend) -> None:
+    if backend not in (None, "mac", *BACKENDS) and not isinstance(backend, Unit):
+        raise unknown("back end", backend, (*BACKENDS, "mac"))
 
 
 def check_plan(plan: Plan) -> None:
@@ -146,7 +154,7 @@ def check_fingerprint(plan: Plan, of_model: str) -> None:
         raise ValueError("The plan is for another model, or other weights or dtype: their fingerprints differ.")
 
 
-def apply(model: nn.Module, plan: Plan, *, inplace: bool = False, backend: str | None = None) -> nn.Module:
+def apply(model: nn.Module, plan: Plan, *, inplace: bool = False, backend: Backend = None) -> nn.Module:
     """A quantized model in evaluation mode, called exactly like `model`. Unless `inplace`, the two share nothing."""
     model = eager(model)
     check_backend(backend)

@@ -96,6 +96,13 @@ class TensorCores(Simulation):
 
     @classmethod
     def supports(cls, site: Site, layer: Any) -> bool:
+        return cls.has_factors(site, layer) and all(
+            own and _fits_bfloat16(own.grid) for own in (site.input, site.weight)
+        )
+
+    @classmethod
+    def has_factors(cls, site: Site, layer: Any) -> bool:
+        """Whether its scales can wait until after the sums."""
         if not (site.owns_weight and site.input and site.weight) or site.seed is not None:
             return False
         is_convolution = site.address.kind == "conv" and layer is not None
@@ -107,13 +114,12 @@ class TensorCores(Simulation):
             (is_convolution or site.address.kind == "linear")
             and (is_static or has_row_scales)
             and site.weight.granularity != "group"
-            and all(_fits_bfloat16(side.grid) for side in (site.input, site.weight))
         )
 
     def run_layer(self, layer: Any, forward: Callable[..., Tensor], x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         simulate = partial(super().run_layer, layer, forward, x, *args, **kwargs)
         if args or kwargs or torch.compiler.is_compiling():
-            return simulate()
+            return self.otherwise(simulate)
         if self.site.address.kind == "linear":
             return self._run(x, linear_weight(layer), layer.bias, None, simulate)
         return self._run(x, layer.weight, layer.bias, layer, simulate)
@@ -122,24 +128,28 @@ class TensorCores(Simulation):
         simulate = partial(super().run_call, call)
         is_linear = call.arguments.keys() <= {"input", "weight", "bias"}
         if not (is_linear or call.arguments.keys() <= {"input", "other", "mat2"}):
-            return simulate()
+            return self.otherwise(simulate)
         return self._run(call.input, call.weight, call.arguments.get("bias"), None, simulate)
 
     def _run(
         self, x: Tensor, weight: Tensor, bias: Tensor | None, convolution: Any, simulate: Callable[[], Tensor]
     ) -> Tensor:
         if not (self._suits(x, weight, bias) and self.has_kernels(x)):
-            return simulate()
+            return self.otherwise(simulate)
         with torch.no_grad():
             factors = self._factors.get(weight, partial(self._factor, weight, convolution))
             output = None if factors is None else self._output(x, factors, bias, convolution)
         if output is None:
-            return simulate()
+            return self.otherwise(simulate)
         if not needs_gradients(x, weight, bias):
             return output
         simulated = simulate()  # its gradient, with the kernel's values
         simulated.detach().copy_(output)
         return simulated
+
+    def otherwise(self, simulate: Callable[[], Tensor]) -> Tensor:
+        """For a call that it has no kernel for."""
+        return simulate()
 
     def _suits(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """A bad input goes to torch's own layer, for its error."""

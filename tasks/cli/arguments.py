@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from quantlib.errors import unknown
+from quantlib.formats import is_format_file
 from quantlib_conf.format import FORMAT_OPTIONS
 
 from ..settings import DEFAULT_MODEL, options_of, read_yaml
@@ -19,6 +20,8 @@ _PATH_KEYS = (
     "model.checkpoint",
     "model.name",
     "gate.baseline",
+    "format.name",
+    "liberty",
 )
 _OWN_CONFIG_FLAGS = ("--config-", "-cd", "-cp", "-cn", "hydra.searchpath")
 
@@ -46,12 +49,14 @@ def checked_arguments(arguments: list[str]) -> list[str]:
 
 def _for_hydra(argument: str, has_lists: bool) -> str:
     key, _, value = argument.partition("=")
+    if key == "format" and is_format_file(value):
+        key = "format.name"
     if key == "formats" and value != "null" and not value.startswith("["):
         return f"{key}=[{value}]"
     if key not in _PATH_KEYS or value == "null" or value.startswith(("'", '"')):
         return argument
     if has_lists and "," in value:
-        return argument
+        return f"{key}={value}"
     # In Hydra's quotes, backslashes are special only before a quote, the closing one included.
     escaped = re.sub(r"(\\+)(?='|$)", r"\1\1", value).replace("'", "\\'")
     return f"{key}='{escaped}'"
@@ -67,6 +72,8 @@ def _check_override(key: str, value: str) -> None:
 
 
 def _check_choices(group: str, value: str) -> None:
+    if group == "format" and is_format_file(value):
+        return
     if "(" in value:  # one of Hydra's functions, such as glob(*)
         return
     for choice in value.split(","):

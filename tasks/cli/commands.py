@@ -161,15 +161,16 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
             print(f"{name}: done", file=sys.stderr)
     frames.write_results(store)
     if cfg.row is None:
-        print(tables.write(store.folder, settings.plain(cfg.table), rows, _command(cfg.table.name)))
+        print(tables.write(store.folder, settings.plain(cfg.table), rows, command_for(cfg.table.name)))
     elif rows and rows[0].reason and not failures:
         print(f"{rows[0].name}: {rows[0].reason}", file=sys.stderr)
     if failures:
         raise ValueError(f"{len(failures)} of {len(rows)} rows failed. {failures[0]}")
 
 
-def _command(table: str) -> str:
+def command_for(table: str) -> str:
     """How to get this table again, without what belongs to one machine."""
-    local = ("-", "hydra", "table=", "output=", "row=", "data.root=", "weights=", "workers=")
+    local = ("-", "hydra", "table=", "output=", "row=", "data.root=", "weights=", "workers=", "liberty=")
     arguments = " ".join(word for word in sys.argv[1:] if not word.lstrip("+").startswith(local))
-    return f"make {table}" + (f" ARGS={shlex.quote(arguments)}" if arguments else "")
+    liberty = " liberty=FILE" * any(word.startswith("liberty=") for word in sys.argv)
+    return f"make {table}{liberty}" + (f" ARGS={shlex.quote(arguments)}" if arguments else "")

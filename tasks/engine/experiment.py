@@ -98,6 +98,8 @@ class Experiment:
 
 def _deciding_settings(cfg: DictConfig, task: str) -> dict[str, Any]:
     groups = {group: plain(cfg[group]) for group in ("model", "seed", "dtype", "calibration", "eval")}
+    if cfg.backend:
+        groups |= {"backend": cfg.backend, "unit": plain(cfg.unit)}
     if task.startswith("text"):
         groups["glue"] = {"length": cfg.glue.length}
     if task == "perplexity":

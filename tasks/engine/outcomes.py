@@ -67,7 +67,7 @@ def _to_itself(folder: Path) -> Iterator[Path]:
 def _ready(task: Task, plan: ql.Plan | None, folder: Path) -> nn.Module:
     """A model for the evaluation's batches. A large one has taken them through its blocks already."""
     if task.stages is None:
-        return reference_model(task) if plan is None else ql.apply(task.model, plan)
+        return reference_model(task) if plan is None else ql.apply(task.model, plan, backend=task.backend)
     samples = task.splits.evaluation
     batches = list(task.batches(samples, task.groups(samples)))
     doing = f"{task.cfg.model.label}: running {plan.recipe['name'] if plan else 'fp32'}"

@@ -15,7 +15,7 @@ from quantlib.files import write_text
 from ..metrics import scores
 from ..settings import read_yaml
 from ..store import Result
-from . import figures, tables
+from . import figures, readings, tables
 from .publish import table_results
 
 Row = dict[str, Result]
@@ -52,8 +52,9 @@ A difference in score is ours with its paired bootstrap 95% interval. Its verdic
 | Holds both 0 and the published figure | too close to call |
 | Anything else | contradicted |
 
-A claim with no interval states its own test. The intervals cover the choice of evaluation samples, and not that of the
-checkpoint or the calibration samples. With this many 95% intervals, two or three may miss by chance.
+A claim with no interval states its own test. The hardware's ranges are over synthesis scripts, and one that spans the
+limit is too close to call. The intervals cover the choice of evaluation samples, and not that of the checkpoint or the
+calibration samples. With this many 95% intervals, two or three may miss by chance.
 
 ## Where we differ
 
@@ -164,6 +165,25 @@ def _shares(rows: dict[str, Row]) -> Iterator[Claim]:
     yield _tested("E2M5's error is typically within a factor of 2 of INT8's", "tracks INT8", f"{ratio:.2f}", ratio < 2)
 
 
+def _hardware(path: Path) -> Iterator[Claim]:
+    found = [*readings.findings(pd.read_csv(path))] if path.exists() else []
+    if not found:
+        yield _untested("The hardware's area and power", "under 5% more; comparable", "`make hardware`")
+    for own in found:
+        area = readings.span(own.extra_area, "+.1%"), readings.verdict(own.extra_area, readings.AREA_LIMIT)
+        yield Claim(f"Area: {own.name}", "under 5% more", *area)
+    for own in found[:1]:
+        share = readings.span(readings.AREA_LIMIT / own.extra_area, ".0%")
+        claim = "Area of a whole chip, if its units are a quarter of it as in TPU v1"
+        ours = f"{readings.span(own.extra_area / 4, '+.1%')}; under 5% up to {share} of the chip"
+        yield Claim(claim, "under 5% more", ours, readings.verdict(own.extra_area / 4, readings.AREA_LIMIT))
+    for own in found:
+        energies = {"the baseline": own.energy, "the same unit": own.own_energy}
+        for where, ratio in ((where, ratio) for where, ratio in energies.items() if ratio.notna().any()):
+            claim = f"FP8's energy over INT8's in {where} is under {readings.COMPARABLE}: {own.name}"
+            yield Claim(claim, "comparable", readings.span(ratio, ".2f"), readings.verdict(ratio, readings.COMPARABLE))
+
+
 def claims(folder: Path) -> Iterator[Claim]:
     saved = {
         table: {
@@ -197,7 +217,7 @@ def claims(folder: Path) -> Iterator[Claim]:
     else:
         yield _untested("Choosing FP6 by resolution is faster", "1.5", "`make table5`")
     yield from _shares(saved["figures"])
-    yield _untested("The hardware's extra area", "under 5%", "RTL and a synthesis flow")
+    yield from _hardware(folder / "hardware.csv")
     for model, (exact, cast, searched) in _HIFLOAT8.items():
         yield gap["hifloat8"](model, "hif8_cast", "fp32", cast - exact)
         yield gap["hifloat8"](model, "hif8_ofmr", "fp32", searched - exact)

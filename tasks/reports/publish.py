@@ -12,8 +12,10 @@ from quantlib.files import write_text
 
 from ..settings import options_of
 from ..store import Result, Store, read_result
+from . import hardware
 
 RESULTS = Path("results")
+ENERGIES = Path("quantlib/mac/energy.csv")  # ships with the library, for mac.cost
 
 
 def table_results(folder: Path, table: str) -> dict[str, dict[str, Result]]:
@@ -58,13 +60,24 @@ def publish(output: Path, tables: list[str], destination: Path = RESULTS) -> Non
             path.unlink()
 
 
+def publish_hardware(output: Path, destination: Path = RESULTS, energies: Path = ENERGIES) -> None:
+    if missing := [name for name in hardware.FILES if not (output / name).exists()]:
+        raise ValueError(f"There is no {output / missing[0]}. Run `make hardware` first, with its models.")
+    if (pd.read_csv(output / "hardware_accuracy.csv").data == "sample").any():
+        raise ValueError("`make hardware` ran on the embedded sample, which gives no result to publish.")
+    for name in hardware.FILES:
+        shutil.copyfile(output / name, energies if name == "hardware_energy.csv" else destination / name)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="make publish", description=__doc__)
-    parser.add_argument("tables", nargs="+", choices=options_of("table"))
+    parser.add_argument("tables", nargs="+", choices=[*options_of("table"), "hardware"])
     parser.add_argument("--output", type=Path, default=Path("outputs"), help="the folder that the tables were run in")
     arguments = parser.parse_args()
     try:
-        publish(arguments.output, arguments.tables)
+        publish(arguments.output, [name for name in arguments.tables if name != "hardware"])
+        if "hardware" in arguments.tables:
+            publish_hardware(arguments.output)
     except ValueError as error:
         sys.exit(f"error: {error}")
 

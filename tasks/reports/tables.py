@@ -64,7 +64,7 @@ def notes_of(results: Mapping[str, Result]) -> list[str]:
     return list(dict.fromkeys(note for result in results.values() for note in result.get("notes", ())))
 
 
-def _provenance(results: Mapping[str, Result]) -> str:
+def provenance(results: Mapping[str, Result]) -> str:
     checkpoint = next(iter(results.values()))["checkpoint"]
     name = checkpoint.rpartition("/")[2] if "://" in checkpoint else checkpoint
     devices = ", ".join(dict.fromkeys(result["device"] for result in results.values()))
@@ -174,7 +174,7 @@ def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str)
         long = pd.DataFrame(records, columns=["row", "column", *frames.COLUMNS, "reason"])
     on_sample = any(result["data"] == "sample" for row in rows for result in row.results.values())
     warning = [SAMPLE_NOTE] if on_sample else []
-    notes = [f"{row.name}: {_provenance(row.results)}" for row in rows if not row.reason] + _not_run(rows)
+    notes = [f"{row.name}: {provenance(row.results)}" for row in rows if not row.reason] + _not_run(rows)
     text, markdown, latex = [table["title"], *warning], [f"# {escaped(table['title'])}", *map(escaped, warning)], []
     for title, frame in sections.items():
         text += [title, grid(frame, "simple")]

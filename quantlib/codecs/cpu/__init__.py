@@ -10,14 +10,15 @@ import torch
 from llvmlite.binding import get_host_cpu_features
 from torch import Tensor
 
-from ...formats import Format
-from .. import rule
+from ...formats import Format, get_format
+from .. import portable, rule
 from ..constants import TOP_HALVES, code_table, grid_numbers, lasting_tensor, scale_for, value_table
 from ..layout import dense, extent_of, lay_out
 from . import blocks, elements
 from .compiling import MIN_PARALLEL_SIZE, threads_for
 from .intrinsics import TASK_BYTES, compiled, run_in_parallel
 from .lanes import LIKE
+from .searches import search_table
 
 TYPES = set(LIKE)
 if not get_host_cpu_features().get("f16c", True):
@@ -60,11 +61,14 @@ def _convert(
     """The converted tensor, and whether some element had no code or value. With no `table`, only finite ones have."""
     x = dense(x)
     result, size = torch.empty_like(x, dtype=dtype), x.numel()
-    kind = x.dtype, dtype, rule.grid_flags(format), table is not None or None
-    codes = 0  # rounding alone needs none
-    if dtype != x.dtype:
-        codes = (_coding(format) if table is None else table).data_ptr()
-    work = size, size, x.data_ptr(), result.data_ptr(), _grid_address(format, saturate), codes
+    way: rule.Flags
+    if format.follows_rule:
+        way, flags = elements.BY_RULE if table is None else elements.BY_TABLE, rule.grid_flags(format)
+        grid, table = _grid_address(format, saturate), _coding(format) if table is None and dtype != x.dtype else table
+    else:
+        way, grid, (table, flags) = elements.BY_SEARCH, 0, search_table(format, dtype == torch.uint8)
+    kind = x.dtype, dtype, flags, way
+    work = size, size, x.data_ptr(), result.data_ptr(), grid, 0 if table is None else table.data_ptr()
     if not isinstance(scale, Tensor) or scale.numel() == 1:
         return result, _run(compiled(elements.convert, *kind), *work, float(scale)) > elements.INFINITY_BITS
     if size == 0:
@@ -75,6 +79,8 @@ def _convert(
 
 
 def round_nearest(x: Tensor, format: Format, scale: float | Tensor) -> Tensor:
+    if not format.follows_rule:
+        return _convert(x.float(), torch.float32, format, scale)[0].to(x.dtype)
     return _convert(x, x.dtype, format, scale)[0]
 
 
@@ -110,6 +116,9 @@ def _byte_tables(format: Format, saturate: bool) -> tuple[Tensor, Tensor | None]
 
 def encode(x: Tensor, format: Format, scale: float | Tensor, saturate: bool) -> tuple[Tensor, bool]:
     """By arithmetic where the format and the data allow it, otherwise by the table."""
+    if not format.follows_rule:
+        codes, has_nan = _convert(x.float(), torch.uint8, format, scale)
+        return portable.encode(x, format, scale, saturate) if has_nan else (codes, False)
     if saturate and format.has_plain_codes:
         codes, failed = _convert(x, torch.uint8, format, scale)
         if not failed:
@@ -126,4 +135,4 @@ def decode(codes: Tensor, format: Format, scale: float | Tensor) -> tuple[Tensor
         values, failed = _convert(codes, torch.float32, format, scale)
         if not failed:  # it does at Inf and NaN too
             return values, False
-    return _convert(codes, torch.float32, format, scale, value_table(format, _CPU))
+    return _convert(codes, torch.float32, get_format("uint8"), scale, value_table(format, _CPU))

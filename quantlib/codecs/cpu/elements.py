@@ -26,8 +26,10 @@ from ..rule import (
 )
 from .intrinsics import advance, in_vectors, inlined, loop, pointer
 from .lanes import Elements, Lanes
+from .searches import search_run
 
 INFINITY_BITS = 0x7F800000
+BY_RULE, BY_TABLE, BY_SEARCH = (True, None, None), (None, True, None), (None, None, True)
 WIDTHS = (32, 8, 4, 1)
 
 
@@ -146,8 +148,7 @@ def _look_up_run(
         for part, result, scale in zip(sources, targets, factors, strict=True):
             entries.append(table.take(part, torch.int32))
             result.store(entries[-1].view(torch.float32) * scale.load())
-        # A value of 8 bits or fewer is a bfloat16, so the low half of its entry is free to hold NO_CODE.
-        return reduce(or_, entries) << 23
+        return reduce(or_, (where(own != NO_CODE, own.like(0), own.like(-1)) for own in entries))
     indices = []
     for part, scale in zip(sources, factors, strict=True):
         x = part.floats() / scale.load()
@@ -159,8 +160,13 @@ def _look_up_run(
 
 
 @inlined
-def _convert_run(by_table: bool | None, count: int, *arguments: Any) -> Any:
-    return compute_run(count, *arguments) if by_table is None else _look_up_run(count, *arguments)
+def _convert_run(by_rule: bool | None, by_table: bool | None, by_search: bool | None, *arguments: Any) -> Any:
+    """One of the three is True. Numba compiles no branch for those that are None."""
+    if by_rule is not None:
+        return compute_run(*arguments)
+    if by_table is not None:
+        return _look_up_run(*arguments)
+    return search_run(*arguments) if by_search is not None else np.uint32(0)
 
 
 @loop
@@ -168,10 +174,10 @@ def convert(
     start: int, stop: int, kind: Any, source: int, target: int, constants: int, codes: int, scale: float
 ) -> Any:
     """Elements start..stop between two addresses."""
-    source_like, target_like, flags, by_table = kind
+    source_like, target_like, flags, way = kind
     sources, targets = advance(pointer(source, source_like), start), advance(pointer(target, target_like), start)
     format = pointer(constants, np.float32(0)), flags, pointer(codes, np.int32(0))
-    return _convert_run(by_table, stop - start, sources, targets, np.float32(scale), *format)
+    return _convert_run(*way, stop - start, sources, targets, np.float32(scale), *format)
 
 
 @loop
@@ -180,18 +186,18 @@ def convert_channels(
     channels: int, run: int,
 ) -> Any:  # fmt: skip
     """`convert`, where element i takes the scale at i // run % channels."""
-    source_like, target_like, flags, by_table = kind
+    source_like, target_like, flags, way = kind
     format = pointer(constants, np.float32(0)), flags, pointer(codes, np.int32(0))
     scales, channel, offset, largest = pointer(scale_address, np.float32(0)), start // run % channels, start % run, 0
     while start < stop:
         sources, targets = advance(pointer(source, source_like), start), advance(pointer(target, target_like), start)
         if run == 1:
             count = min(channels - channel, stop - start)
-            mark = _convert_run(by_table, count, sources, targets, advance(scales, channel), *format)
+            mark = _convert_run(*way, count, sources, targets, advance(scales, channel), *format)
             channel = 0
         else:
             count = min(run - offset, stop - start)
-            mark = _convert_run(by_table, count, sources, targets, scales[channel], *format)
+            mark = _convert_run(*way, count, sources, targets, scales[channel], *format)
             channel, offset = (channel + 1 if channel + 1 < channels else 0), 0
         start, largest = start + count, max(largest, mark)
     return largest

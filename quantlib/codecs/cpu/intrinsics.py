@@ -19,7 +19,7 @@ TASK_BYTES = 256
 _OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 loop, inlined = register_jitable(**_OPTIONS), register_jitable(forceinline=True, **_OPTIONS)
 # Numba's disk cache only notices changes to this file, so the others' digest goes into each compiled loop's name.
-_MODULES = ("../rule", "lanes", "elements", "blocks")
+_MODULES = ("../rule", "lanes", "elements", "searches", "blocks")
 _SOURCES = b"".join((Path(__file__).parent / f"{name}.py").read_bytes() for name in _MODULES)
 
 

@@ -17,7 +17,8 @@ import quantlib as ql
 from quantlib.codecs import cpu
 from quantlib.formats import FORMAT_NAMES, integer
 
-ELEMENT_FORMATS = [name for name in FORMAT_NAMES if not ql.get_format(name).block]
+TABLES = ["nf4", "posit8"]  # test_tables.py has them
+ELEMENT_FORMATS = [name for name in FORMAT_NAMES if not ql.get_format(name).block and name not in TABLES]
 INTEGER_RANGES = {f"int{bits}": (1 - 2 ** (bits - 1), 2 ** (bits - 1) - 1) for bits in range(2, 9)}
 INTEGER_RANGES |= {f"uint{bits}": (0, 2**bits - 1) for bits in range(2, 9)}
 MINIFLOATS = [name for name in ELEMENT_FORMATS if name[0] == "e"]
@@ -25,6 +26,8 @@ NUMPY_TYPES = {
     "e5m2_ieee": ml_dtypes.float8_e5m2,
     "e4m3_ieee": ml_dtypes.float8_e4m3,
     "e4m3fn": ml_dtypes.float8_e4m3fn,
+    "e4m3fnuz": ml_dtypes.float8_e4m3fnuz,
+    "e5m2fnuz": ml_dtypes.float8_e5m2fnuz,
     "e5m2": ml_dtypes.float8_e5m2,
     "e4m3": ml_dtypes.float8_e4m3,
     "e3m4": ml_dtypes.float8_e3m4,
@@ -67,16 +70,16 @@ def hard_inputs(name):
 def gfloat_format(name):
     """From the name alone, so that it owes nothing to the library. An unused top exponent reads as IEEE's."""
     e, m = map(int, re.match(r"e(\d)m(\d)", name).groups())
-    is_finite = "fn" in name
+    is_finite, has_one_zero = "fn" in name, name.endswith("uz")
     return gfloat.FormatInfo(
         name,
         1 + e + m,
         m + 1,
-        bias=2 ** (e - 1) - 1,
+        bias=2 ** (e - 1) - 1 + has_one_zero,
         is_signed=True,
         domain=gfloat.Domain.Finite if is_finite else gfloat.Domain.Extended,
-        has_nz=True,
-        num_high_nans=int(name.startswith("e4m3fn")) if is_finite else 2**m - 1,
+        has_nz=not has_one_zero,
+        num_high_nans=int(name.startswith("e4m3fn") and not has_one_zero) if is_finite else 2**m - 1,
         has_subnormals=True,
         is_twos_complement=False,
     )

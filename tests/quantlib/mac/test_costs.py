@@ -24,3 +24,17 @@ def test_cycles_and_layers_that_cannot_run(tmp_path, capsys):
 def test_a_plan_made_without_data_has_no_cost():
     with pytest.raises(ValueError, match="without data"):
         ql.mac.cost(ql.plan_of(ql.quantize(nn.Linear(2, 2), None, "hif8_cast")))
+
+
+def test_energy_is_that_of_the_smallest_design_that_runs_the_plan(tmp_path):
+    model, unit = nn.Sequential(nn.Linear(4, 2), nn.Linear(2, 1)), ql.mac.Unit(summation="aligned")
+    rows = [("both", 9, "int8", 1.5), ("both", 9, "e4m3", 2), ("int8", 1, "int8", 1)]
+    lines = [f'{design},"{unit.label}",{area},{own},{own},{energy}' for design, area, own, energy in rows]
+    (path := tmp_path / "energy.csv").write_text(
+        "\n".join(["design,unit,area,input_format,weight_format,energy", *lines])
+    )
+    calibration = ql.calibrate(model, [torch.randn(3, 4)])
+    plain, mixed = (ql.select(calibration, "int8", overrides=own) for own in ({}, {"1": "e4m3"}))
+    assert list(ql.mac.cost(plain, unit, path).energy) == [8, 2]
+    assert list(ql.mac.cost(mixed, unit, path).energy) == [12, 4]
+    assert ql.mac.cost(mixed, ql.mac.Unit(), path).energy.isna().all()

@@ -16,13 +16,14 @@ from quantlib.formats import FORMAT_NAMES, integer, minifloat
 from quantlib.mac import Unit, dot, matmul, multiplier_for
 
 TORCH_TYPES = {"fp16": torch.float16, "bf16": torch.bfloat16}
-ELEMENT_FORMATS = [name for name in FORMAT_NAMES if not ql.get_format(name).block]
+ELEMENT_FORMATS = [name for name in FORMAT_NAMES if not ql.get_format(name).block and name != "nf4"]
 INTEGERS = [name for name in ELEMENT_FORMATS if ql.get_format(name).is_integer]
 FLOATS = [name for name in ELEMENT_FORMATS if name not in INTEGERS]
 FLOATS_8 = [name for name in FLOATS if ql.get_format(name).bits == 8]
 ORDERS = ["pairwise", "halving", "sequential"]
+WIDTHS, BITS = st.integers(1, 20), st.none() | st.integers(12, 32)
 FP32_MAX = Fraction(2**24 - 1) * 2**104
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
+seeded = settings(derandomize=True, database=None, deadline=None, max_examples=400)
 
 
 @cache
@@ -40,16 +41,16 @@ def codes(values, name):
     return values.to(TORCH_TYPES[name]).view(torch.uint16) if name in TORCH_TYPES else ql.encode(values, name)
 
 
-def to_fp32(exact, saturate=False):
+def to_fp32(exact, saturate=False, mantissa_bits=23):
     """The nearest FP32 number to a Fraction, with ties to even. Inf and NaN are floats, and pass."""
     if isinstance(exact, float) or exact == 0:
         return exact
     binade = abs(exact.numerator).bit_length() - exact.denominator.bit_length()  # the denominator is a power of two
-    step = Fraction(2) ** max(binade - 23, -149)
+    step = Fraction(2) ** (max(binade, -126) - mantissa_bits)
     rounded = round(exact / step) * step
-    if abs(rounded) <= FP32_MAX:
+    if abs(rounded) <= (largest := (2 - Fraction(2) ** -mantissa_bits) * 2**127):
         return rounded
-    return (FP32_MAX if saturate else math.inf) * (1 if exact > 0 else -1)
+    return (largest if saturate else math.inf) * (1 if exact > 0 else -1)
 
 
 def rational(value):
@@ -74,7 +75,41 @@ def reference(a, b, lanes, unit):
     products += [Fraction(0)] * (-len(products) % (lanes * unit.width))
     sums = [tree(products[start : start + unit.width]) for start in range(0, len(products), unit.width)]
     cycles = [reduce(add, sums[start : start + lanes]) for start in range(0, len(sums), lanes)]
-    return float(reduce(add, cycles, Fraction(0)))
+    kept = (unit.accumulator_bits or 32) - 9
+    return float(reduce(lambda total, own: to_fp32(total + own, unit.saturate, kept), cycles, Fraction(0)))
+
+
+LEAST_EXPONENTS = {"e5m2": -14, "e4m3": -6, "e3m4": -2, "e2m5": 0, "e4m3fn": -6, "e5m2_ieee": -14}
+LEAST_EXPONENTS |= {"hif8": -19, "fp16": -14, "bf16": -126}
+
+
+def aligned_reference(a, b, formats, step, unit):
+    def exponent(value, least):
+        return max(math.frexp(value)[1] - 1, least)
+
+    total, bits = Fraction(0), unit.accumulator_bits or 32
+    for start in range(0, len(a), step):
+        pairs = list(zip(a[start : start + step], b[start : start + step], strict=True))
+        if specials := [own for own in (float(total), *(x * y for x, y in pairs)) if not math.isfinite(own)]:
+            total = sum(specials)
+            continue
+        least = [LEAST_EXPONENTS[name] for name in formats]
+        terms = [(Fraction(x * y), exponent(x, least[0]) + exponent(y, least[1])) for x, y in pairs if x * y]
+        terms += [(total, exponent(total, -126))] * bool(total)
+        grid = Fraction(2) ** (max((own for _, own in terms), default=0) + 2 - (unit.window or bits - 6))
+        total = to_fp32(
+            sum((math.trunc(term / grid) * grid for term, _ in terms), Fraction(0)), unit.saturate, bits - 9
+        )
+    return float(total)
+
+
+def fixed_reference(a, b, formats, unit):
+    exact = sum(rational(x) * rational(y) for x, y in zip(a, b, strict=True)) + Fraction(0)
+    if isinstance(exact, float) or not unit.accumulator_bits:
+        return float(to_fp32(exact))
+    step = math.prod(Fraction(table(name)[1].abs().nan_to_num(1).unique()[1].item()) for name in formats)
+    half = 2 ** (unit.accumulator_bits - 1)
+    return float(to_fp32(((exact / step + half) % (2 * half) - half) * step))
 
 
 def assert_same_bits(actual, expected):
@@ -123,11 +158,21 @@ def test_sampled_16_bit_products_round_once(formats, saturate):
 @seeded
 @given(
     st.tuples(*[st.sampled_from(["e5m2", "e4m3", "e3m4", "e2m5", "e4m3fn", "e5m2_ieee", "hif8", "fp16", "bf16"])] * 2),
-    st.builds(Unit, st.integers(1, 20), st.sampled_from(ORDERS), st.booleans()),
+    st.builds(Unit, WIDTHS, st.sampled_from(ORDERS), st.booleans(), accumulator_bits=BITS)
+    | st.builds(
+        Unit,
+        WIDTHS,
+        saturate=st.booleans(),
+        summation=st.just("aligned"),
+        accumulator_bits=BITS,
+        window=st.none() | st.integers(4, 31),
+        fp11_lanes=st.integers(1, 2),
+    )
+    | st.builds(Unit, summation=st.just("fixed"), accumulator_bits=st.none() | st.integers(12, 90)),
     st.integers(0, 90),
     st.integers(0, 2**32),
 )
-def test_sums_follow_the_documented_order(formats, unit, length, seed):
+def test_sums_follow_their_definitions(formats, unit, length, seed):
     generator, operands = torch.Generator().manual_seed(seed), []
     for all_codes, values in map(table, formats):
         # Inf and NaN are rare, or they would hide the rounding in most sums.
@@ -135,8 +180,13 @@ def test_sums_follow_the_documented_order(formats, unit, length, seed):
         picks = torch.multinomial(weights, 4 * length + 1, True, generator=generator)[1:].view(4, length)
         operands.append((all_codes[picks], values[picks].tolist()))
     (a_codes, a), (b_codes, b) = operands
-    lanes = 1 if {"hif8", "fp16", "bf16"} & set(formats) else 2
-    expected = [reference(x, y, lanes, unit) for x, y in zip(a, b, strict=True)]
+    lanes = 1 if {"hif8", "fp16", "bf16"} & set(formats) else unit.fp11_lanes
+    define = {
+        "tree": lambda x, y: reference(x, y, lanes, unit),
+        "aligned": lambda x, y: aligned_reference(x, y, formats, lanes * unit.width, unit),
+        "fixed": lambda x, y: fixed_reference(x, y, formats, unit),
+    }[unit.summation]
+    expected = [*map(define, a, b)]
     assert_same_bits(dot(a_codes, b_codes, *formats, unit=unit), expected)
 
 
@@ -183,6 +233,17 @@ def test_int32_overflow_happens_in_the_accumulator_each_cycle(sign):
     assert dot(a, b, "uint8", "int8", unit=Unit(saturate=True)).item() == limit - fall * term
 
 
+def test_a_narrow_integer_accumulator_wraps_or_stops():
+    operands = codes([127, 127, 127, -127], "int8"), codes([127] * 4, "int8"), "int8", "int8"
+    assert dot(*operands, unit=Unit(1, accumulator_bits=15)) == 2 * 127**2 - 2**15
+    assert dot(*operands, unit=Unit(1, saturate=True, accumulator_bits=15)) == 2**14 - 1
+
+
+def test_a_tiny_total_breaks_the_tie_of_a_narrow_accumulator():
+    a, b = codes([2.0**-100, 0, 1, 2.0**-8], "bf16"), codes([1] * 4, "bf16")
+    assert dot(a, b, "bf16", "bf16", unit=Unit(2, accumulator_bits=16)) == 1 + 2.0**-7
+
+
 @pytest.mark.parametrize(
     ("a_shape", "b_shape"),
     [
@@ -202,7 +263,7 @@ def test_matmul_follows_torch(a_shape, b_shape):
 
 def test_threads_do_not_change_the_result():
     generator = torch.Generator().manual_seed(0)
-    a, b = (ql.encode(torch.randn(shape, generator=generator) ** 5, "e5m2") for shape in ((33, 100), (100, 17)))
+    a, b = (ql.encode(torch.randn(shape, generator=generator) ** 5, "e5m2") for shape in ((33, 2000), (2000, 17)))
     before, results = torch.get_num_threads(), []
     try:
         for threads in (1, 2):
@@ -267,6 +328,11 @@ ONES = torch.ones(2, 3, dtype=torch.uint8)
         (lambda: dot(ONES, ONES, "int8", "int8", unit=16), "mac.Unit"),
         (lambda: Unit(width=0), "width"),
         (lambda: Unit(order="pairwize"), "Did you mean pairwise"),
+        (lambda: Unit(window=14), "needs summation=aligned"),
+        (lambda: Unit(accumulator_bits=48), "from 12 to 32"),
+        (lambda: Unit(order="halving", summation="aligned"), "needs summation=tree"),
+        (lambda: Unit(saturate=True, summation="fixed"), "wraps"),
+        (lambda: dot(ONES, ONES, "nf4", "nf4"), "nf4 has values that FP19"),
         (lambda: Unit(saturate="wrap"), "True or False"),
     ],
 )
