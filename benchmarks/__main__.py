@@ -14,7 +14,7 @@ import torch
 from quantlib.files import write_text
 from quantlib_tasks.cli.process import prepare_process
 
-from . import casts, compressing, deployment, kernels, large, memory, models, quality, regression
+from . import budgets, casts, compressing, deployment, kernels, large, memory, models, quality, regression
 
 ROOT = Path(__file__).parents[1]
 
@@ -64,6 +64,8 @@ SECTIONS: dict[str, Callable[[], Any]] = {
     "kernels": partial(kernels.run, "cpu"),
     "onnx": deployment.run,
     "llm-compressor": compressing.run,
+    "budgets": budgets.run,
+    "ingredients": quality.ingredients,
     "large": large.run,
     "search": models.search,
     "memory": memory.run,

@@ -19,6 +19,8 @@ import quantlib as ql
 from quantlib.evaluation.sizes import megabytes
 from quantlib.files import write_text
 from quantlib_tasks.cli.process import prepare_process
+from quantlib_tasks.reports import chart
+from quantlib_tasks.settings import model_options, options_of
 from quantlib_tasks.task import Task
 
 from . import compressing
@@ -107,13 +109,39 @@ def _path(name: str, tool: str, budget: float) -> Path:
     return FOLDER / f"{name}-{tool}-{budget:g}.json"
 
 
-def run() -> Iterator[dict[str, Any]]:
+def _records() -> Iterator[dict[str, Any]]:
     for name, case in _CASES.items():
         for tool, budgets in case.budgets.items():
             if missing := [str(budget) for budget in budgets if not _path(name, tool, budget).exists()]:
                 command = [sys.executable, "-m", __name__, name, tool, *missing]
                 subprocess.run(command, check=True, stdout=sys.stderr, env=os.environ | {"OMP_NUM_THREADS": "1"})
             yield from (json.loads(_path(name, tool, budget).read_text()) for budget in budgets)
+
+
+def _save_for_the_frontier(table: pd.DataFrame) -> None:
+    """Our weight-only plans too, since the frontier's own have 8-bit inputs."""
+    is_text = table.top1.isna()
+    points = table[table.model.isin(options_of("model")) & (is_text | (table.tool != "quantlib"))]
+    points = points.assign(
+        checkpoint=[model_options(name)["name"] for name in points.model],
+        data=is_text.map({True: "wikitext-2", False: "imagenet"}),
+        window=is_text * compressing.WINDOW,
+        tool=points.tool.replace("quantlib", "auto") + is_text.map({True: ", weight-only", False: ""}),
+    )
+    columns = ["checkpoint", "data", "n_eval", "window", "tool", "megabytes", "top1", "perplexity", "kl"]
+    write_text(chart.PEERS, points[columns].to_csv(index=False, float_format="%.4g"))
+
+
+def shown(table: pd.DataFrame) -> pd.DataFrame:
+    _save_for_the_frontier(table := table.sort_values(["model", "budget"], kind="stable"))
+    scores = table.top1.fillna(table.perplexity).map("{:.2f}".format)
+    costs = {"core-seconds": table.s.round().astype(int).astype(str), "FP32 passes": table.passes.round()}
+    columns = {"bits": table.bits, "KL": table.kl, "KL, novels": table.other_kl, "top-1 or perplexity": scores}
+    return table[["model", "tool"]].assign(**columns, **costs)
+
+
+def run() -> pd.DataFrame:
+    return shown(pd.DataFrame(_records()))
 
 
 if __name__ == "__main__":

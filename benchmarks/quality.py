@@ -1,9 +1,11 @@
-"""What the shortcuts cost: the sampled search, the ranking of layers, and `auto` against ModelOpt."""
+"""What each part is worth: the sampled search, the ranking of layers, a budget's steps, and `auto` beside ModelOpt."""
 
 from collections.abc import Iterator
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
@@ -93,3 +95,28 @@ def modelopt() -> Iterator[dict[str, Any]]:
             )
             kl = {tool: own["kl"] for tool, own in scores.items()}
             yield {"model": model, "format": name, **kl, "ModelOpt over auto": kl["ModelOpt"] / kl["auto"]}
+
+
+def ingredients() -> Iterator[dict[str, Any]]:
+    """KL at 4.1 bits with one step of a budget's plan left out, on models that played no part in its development."""
+    without: dict[str, tuple[dict[str, Any], Any]] = {
+        "everything": ({}, nullcontext()),
+        "no mixing of widths": ({"weight_candidates": "int4", "group_size": 1 << 20}, nullcontext()),
+        "no refit": ({}, patch("quantlib.budget.fitting._Regression.correction", return_value=0)),
+        "no residual sums": ({}, patch("quantlib.budget.streams.SUMS", ())),
+        "no searched scales": ({}, patch("quantlib.selection.refinements.searched_scales", lambda x, how, _: how)),
+        "no GPTQ or refit": ({"compensation": False}, nullcontext()),
+    }
+    models = {
+        "efficientnet_b0": ["timm", "model.name=efficientnet_b0.ra_in1k", "calibration.samples=64", "eval.limit=200"],
+        "distilgpt2": ["hf", "model.name=distilbert/distilgpt2", "lm.window=256", "lm.samples=8", "lm.limit=8"],
+    }
+    for name, settings in models.items():
+        task = task_for(*settings)
+        batches, plans = calibration_batches(task), {}
+        calibration = ql.calibrate(task.model, batches, forward=task.calibrate_on, hessians=True)
+        for label, (options, change) in without.items():
+            with change:
+                plans[label] = ql.select(calibration, "auto", batches=batches, bits=4.1, **options)
+        scores = scores_of(task, {label: ql.apply(task.model, plan) for label, plan in plans.items()})
+        yield {"model": name, **{label: own["kl"] for label, own in scores.items()}}

@@ -3,12 +3,16 @@
 import base64
 import io
 from collections.abc import Mapping
+from itertools import cycle
 from pathlib import Path
 from typing import Any
+
+import pandas as pd
 
 from ..metrics.scores import headline
 from ..store import Result
 
+PEERS = Path(__file__).with_name("peers.csv")  # `make bench ARGS=budgets` writes it
 Results = Mapping[str, Result]  # by label
 
 
@@ -38,7 +42,16 @@ def _points(axes: Any, results: list[Result], metric: str, nudge: float, **style
     axes.errorbar(sizes, [score["value"] for score in scores], [below, above], capsize=3, **style)
 
 
-def _figure(rows: Mapping[str, Results]) -> Any:
+def _draw_peers(axes: Any, peers: pd.DataFrame, result: Result, metric: str) -> None:
+    """Those that were scored on as many samples of the same model."""
+    is_alike = (peers.checkpoint == result["checkpoint"]) & (peers.data == result["data"])
+    is_alike &= (peers.n_eval == result["n_eval"]) & (peers.window == result["protocol"].get("window", 0))
+    for marker, (tool, own) in zip(cycle("x+*1"), peers[is_alike].groupby("tool", sort=False), strict=False):
+        own = own.sort_values("megabytes")
+        axes.plot(own.megabytes, own[metric], f":{marker}", color="dimgrey", label=tool)
+
+
+def _figure(rows: Mapping[str, Results], peers: pd.DataFrame | None = None) -> Any:
     from matplotlib.figure import Figure  # slow to import
 
     figure = Figure((10, 3.4 * len(rows)), layout="constrained")
@@ -47,6 +60,8 @@ def _figure(rows: Mapping[str, Results]) -> Any:
         metrics = dict.fromkeys([headline(first), *({"kl"} & first["scores"].keys())])
         for axes, metric in zip(part.subplots(1, len(metrics), squeeze=False).flat, metrics, strict=True):
             _draw(axes, results, metric)
+            if peers is not None:
+                _draw_peers(axes, peers, first, metric)
         part.suptitle(name.replace("$", r"\$"))
         axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     return figure
@@ -59,4 +74,4 @@ def score_against_size(results: Results) -> str:
 
 
 def save_frontiers(path: Path, rows: Mapping[str, Results]) -> None:
-    _figure(rows).savefig(path, dpi=110)
+    _figure(rows, pd.read_csv(PEERS)).savefig(path, dpi=110)
