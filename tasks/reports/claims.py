@@ -39,6 +39,7 @@ _GLUE = {"fp32": 83.93, "int8": 79.68, "nia": 83.51, "mixed_fp8": 83.69, "mixed_
 _GLUE |= {"all_mixed": 83.72, "limited_mix": 83.72, "w4a8": 82.04}
 # Luo et al.: float, unscaled cast, searched scales.
 _HIFLOAT8 = {"resnet18": (69.76, 68.98, 69.48), "resnet50": (76.13, 74.85, 75.44), "vit": (81.07, 80.86, 80.91)}
+_STAND_INS = ("detr", "espnet", "bert", "gpt2", "smollm2")
 _PREFACE = """# The published claims, beside our results
 
 `make claims` writes this page from the tables in its folder. Each table states its own data and command.
@@ -62,10 +63,14 @@ calibration samples. With this many 95% intervals, two or three may miss by chan
   checkpoints of one architecture.
 - Models. A task's mean covers the models that ran, which each claim names. DETR and ESPNet are not in the paper:
   they stand in for its four detectors and four segmenters.
-  One model that collapses under INT8 can carry a mean, so read the rows of Table 2 too.
+  One model that collapses under INT8 can carry a mean, so the median difference stands beside it.
 - Data. Each table states how much of its data set it takes. The paper mentions no subsets.
 - Protocol. We follow the paper's text where its code differs, as docs/recipes.md lists.
 """
+_ON_STAND_INS = """## Tested only on a stand-in
+
+These ran on another model than the paper's, or on other weights, so they neither confirm nor refute its figure. Our BERT
+saw less training data, and scores 7 points below the paper's."""
 
 
 class Claim(NamedTuple):
@@ -73,6 +78,7 @@ class Claim(NamedTuple):
     published: str
     ours: str
     verdict: str
+    is_on_stand_in: bool = False
 
 
 def verdict(published: float, low: float, high: float, any_size: bool = False) -> str:
@@ -110,7 +116,17 @@ def _gap(
     label = f"{a} minus {b}, {where}" + ("" if where in chosen else f" ({', '.join(chosen)})")
     label += "'s perplexity" if any(row["fp32"]["task"] == "perplexity" for row in chosen.values()) else ""
     own, other = (tables.resampled([row[recipe] for row in chosen.values()]) for recipe in (a, b))
-    return _judged(label, published, scores.gap(own, other, [row[a] for row in chosen.values()]), any_size)
+    sides = [[row[recipe] for row in chosen.values()] for recipe in (a, b)]
+    claim = _judged(label, published, scores.gap(own, other, sides[0]), any_size)
+    median = f"; median {tables.interval(tables.median_gap(*sides), '')}" if len(chosen) > 2 else ""
+    is_on_stand_in = all(_is_stand_in(result, table) for result in sides[0])
+    return claim._replace(ours=claim.ours + median, is_on_stand_in=is_on_stand_in)
+
+
+def _is_stand_in(result: Result, table: str) -> bool:
+    """Of the two papers, only HiFloat8's says which ResNets it took."""
+    has_other_weights = table == "hifloat8" and result["checkpoint"].endswith(".a1_in1k")
+    return has_other_weights or result["model"].startswith(_STAND_INS)
 
 
 def _tested(claim: str, published: str, ours: str, holds: bool) -> Claim:
@@ -247,12 +263,14 @@ def _differences(folder: Path) -> pd.DataFrame:
 
 def write(folder: Path) -> Path:
     frame = pd.DataFrame(claims(folder))
-    counts = frame.verdict.str.partition(":")[0].value_counts()
     parts = [_PREFACE.strip()]
     if len(differences := _differences(folder)):
         parts += ["What the code's two main differences are worth:", tables.grid(differences, "pipe")]
-    parts += ["## Verdicts", ", ".join(f"{count} {name}" for name, count in counts.items()) + "."]
-    parts.append(frame.to_markdown(index=False, disable_numparse=True))
+    for is_on_stand_in, own in frame.groupby("is_on_stand_in"):
+        counts = own.verdict.str.partition(":")[0].value_counts()
+        parts += [_ON_STAND_INS if is_on_stand_in else "## Verdicts"]
+        parts += [", ".join(f"{count} {name}" for name, count in counts.items()) + "."]
+        parts.append(own.drop(columns="is_on_stand_in").to_markdown(index=False, disable_numparse=True))
     write_text(path := folder / "claims.md", "\n\n".join(parts) + "\n")
     return path
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +15,7 @@ from quantlib.formats import get_format
 
 from ..store import BINS_PER_OCTAVE, Result
 
-COLOURS = {"int8": "#0072b2", "e2m5": "#56b4e9", "e3m4": "#e69f00", "e4m3": "#009e73", "e5m2": "#cc79a7"}
+COLOURS = {"int8": "#0072b2", "e2m5": "#000000", "e3m4": "#e69f00", "e4m3": "#009e73", "e5m2": "#cc79a7"}
 Results = Mapping[str, Result]
 
 
@@ -32,13 +33,18 @@ def _source(results: Results) -> str:
     return f"{result['model']}, calibrated on {result['n_calibration']} samples of {result['data']}"
 
 
+def _name_the_layers(axes: Any, names: pd.Series) -> None:
+    axes.set_xticks(names.index + 1, [name.replace("$", r"\$") for name in names], rotation=90, fontsize=7)
+
+
 def _formats_by_layer(models: Mapping[str, Results]) -> Figure:
-    figure = Figure((10, 0.6 + 1.4 * len(models)), layout="constrained")
+    figure = Figure((10, 0.6 + 2.6 * len(models)), layout="constrained")
     for axes, results in zip(figure.subplots(len(models), squeeze=False)[:, 0], models.values(), strict=True):
         chosen = layers(results, "all_mixed")[["weight_format", "input_format"]].map(list(COLOURS).index)
         edges = np.arange(len(chosen) + 1) + 0.5, np.arange(3)
         axes.pcolormesh(*edges, chosen.T, cmap=ListedColormap(COLOURS.values()), vmin=-0.5, vmax=4.5, edgecolor="white")
-        axes.set(title=_source(results), xlabel="layer", yticks=[0.5, 1.5], yticklabels=["weight", "input"])
+        axes.set(title=_source(results), yticks=[0.5, 1.5], yticklabels=["weight", "input"])
+        _name_the_layers(axes, layers(results, "all_mixed").layer)
     handles = [Patch(color=colour, label=name.upper()) for name, colour in COLOURS.items()]
     figure.legend(
         handles=handles, loc="outside upper center", ncols=len(COLOURS), title="The formats that All Mixed picks"
@@ -47,12 +53,13 @@ def _formats_by_layer(models: Mapping[str, Results]) -> Figure:
 
 
 def _errors_by_layer(results: Results) -> Figure:
-    axes = (figure := Figure((10, 4.5), layout="constrained")).subplots()
-    for name, errors in input_errors(results).items():
-        axes.semilogy(errors.index + 1, errors, ".-", color=COLOURS[str(name)], label=str(name).upper())
+    axes = (figure := Figure((10, 5.5), layout="constrained")).subplots()
+    for marker, (name, errors) in zip("oxs^v", input_errors(results).items(), strict=True):
+        style = {"marker": marker, "markersize": 4, "linewidth": 1, "color": COLOURS[str(name)]}
+        axes.semilogy(errors.index + 1, errors, label=str(name).upper(), **style)
+    _name_the_layers(axes, layers(results, "int8").layer)
     axes.set(
         title=f"Error with only the input quantized: {_source(results)}",
-        xlabel="layer",
         ylabel="output MSE / output power",
     )
     figure.legend(loc="outside right upper")

@@ -15,7 +15,7 @@ from quantlib.files import write_text
 
 from ..metrics.scores import gap, headline, values_of
 from ..store import Result
-from . import chart, frames, zero_shot
+from . import chart, findings, frames, zero_shot
 from .formats import format_table
 
 SAMPLE_NOTE = (
@@ -52,6 +52,12 @@ def interval(score: Mapping[str, float], metric: str) -> str:
 def resampled(results: Sequence[Result]) -> np.ndarray:
     """The mean headline score of some results: on the plain set, then on each resample."""
     return np.mean([values_of(result, headline(result)) for result in results], 0)
+
+
+def median_gap(own: Sequence[Result], other: Sequence[Result]) -> dict[str, float]:
+    """Of each model's difference. Unlike the mean, it cannot be decided by one model that collapses."""
+    gaps = np.median([resampled([a]) - resampled([b]) for a, b in zip(own, other, strict=True)], 0)
+    return gap(gaps, np.zeros_like(gaps), own[:1])._asdict()
 
 
 def sizes(results: Mapping[str, Result]) -> str:
@@ -119,6 +125,9 @@ def _sections(table: Mapping[str, Any], rows: list[Row]) -> tuple[dict[str, pd.D
         is_sample = cells[columns[0]][0]["data"] == "sample"
         if not is_sample:
             deltas.append([name, *(interval(changes[label], metric) for label in columns if label != baseline)])
+        if baseline and len(members) > 2 and not is_sample:
+            medians = (median_gap(cells[label], cells[baseline]) for label in columns if label != baseline)
+            deltas.append([name.replace(" mean ", " median "), *(interval(own, metric) for own in medians)])
         for label, results in cells.items():
             if len(members) == 1:
                 long += [{"row": name, "column": label, **record} for record in frames.records(results[0])]
@@ -160,8 +169,13 @@ def escaped(text: object) -> str:
     return re.sub(r"([\\`*<>|&]|(?<![^\W_])_|_(?![^\W_])|\](?=[(\[:]))", r"\\\1", " ".join(str(text).split()))
 
 
-def grid(frame: pd.DataFrame, style: str) -> str:
-    frame = frame.map(escaped).rename(columns=escaped) if style == "pipe" else frame
+def grid(frame: pd.DataFrame, style: str, bold: Mapping[str, list[str]] | None = None) -> str:
+    """`bold` has columns for Markdown to stress, by the row's first cell."""
+    if style == "pipe":
+        names, frame = frame.iloc[:, 0], frame.map(escaped)
+        for name, columns in (bold or {}).items():
+            frame.loc[names == name, columns] = "**" + frame.loc[names == name, columns] + "**"
+        frame = frame.rename(columns=escaped)
     return tabulate(frame, "keys", style, showindex=False, disable_numparse=True)
 
 
@@ -175,10 +189,13 @@ def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str)
     on_sample = any(result["data"] == "sample" for row in rows for result in row.results.values())
     warning = [SAMPLE_NOTE] if on_sample else []
     notes = [f"{row.name}: {provenance(row.results)}" for row in rows if not row.reason] + _not_run(rows)
-    text, markdown, latex = [table["title"], *warning], [f"# {escaped(table['title'])}", *map(escaped, warning)], []
+    done = {row.name: row.results for row in rows if not row.reason}
+    best = {name: findings.best_of(cells) for name, cells in done.items()}
+    opening = [findings.finding([*done.values()]), *warning]
+    text, markdown, latex = [table["title"], *warning], [f"# {escaped(table['title'])}", *map(escaped, opening)], []
     for title, frame in sections.items():
         text += [title, grid(frame, "simple")]
-        markdown += [title and f"## {title}", grid(frame, "pipe")]
+        markdown += [title and f"## {title}", grid(frame, "pipe", None if title else best)]
         latex.append(f"% {title or table['title']}\n{grid(frame, 'latex_booktabs')}")
     markdown += [
         "## Data and command",
@@ -193,8 +210,8 @@ def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str)
     if table["name"] == "figures":
         from .figures import draw
 
-        notes += [f"Saved {path}" for path in draw(folder, {row.name: row.results for row in rows if not row.reason})]
-    if table["name"] == "frontier" and (done := {row.name: row.results for row in rows if not row.reason}):
+        notes += [f"Saved {path}" for path in draw(folder, done)]
+    if table["name"] == "frontier" and done:
         chart.save_frontiers(folder / "frontier.png", done)
         notes.append(f"Saved {folder / 'frontier.png'}")
     return "\n\n".join(filter(None, [*text, "\n".join(notes), f"Saved {stem}.csv, .md and .tex"]))

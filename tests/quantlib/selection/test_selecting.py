@@ -278,3 +278,12 @@ def test_a_plan_keeps_each_options_error():
     exact, measured = pair_errors(layer, x, FP8), options[~options.is_estimate]
     ratios = [row.error / exact[row.input, row.weight] for row in measured.itertuples()]
     assert max(ratios) == pytest.approx(min(ratios), rel=1e-3)
+
+
+def test_guarded_clip_leaves_headroom_except_above_a_ceiling():
+    def top(x):
+        plan = ql.select(ql.calibrate(nn.Linear(8, 2), [x]), "uint8", input_scale="guarded_clip")
+        return 255 * plan.sites[0].input.scale
+
+    x = 8 * torch.rand(500, 8)
+    assert top(x) > 1.2 * x.max() and top(x.clamp(max=6)) == pytest.approx(6)

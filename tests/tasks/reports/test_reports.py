@@ -40,7 +40,7 @@ def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     assert all(Image.open(f"results/figure{number}.png").width > 900 for number in (3, 4, 5))
     found = {claim.claim: claim for claim in claims.claims(Path("results"))}
     # Every recipe names these colours without a mistake.
-    _, published, ours, verdict = found["mixed_fp8 minus int8, mobilenetv2"]
+    _, published, ours, verdict, _ = found["mixed_fp8 minus int8, mobilenetv2"]
     assert (published, ours[:7], verdict) == ("+3.99", "+0.00 [", "too close to call")
     assert found["all_mixed minus int8, detection"].verdict.startswith("not tested")
     page = claims.write(Path("results")).read_text()
