@@ -20,15 +20,15 @@ from .planning import calibrate
 
 Record = dict[str, Any]
 Layer = tuple[Tensor, Tensor]  # rows of its input, each beside a row of its weight
-_ROWS = 512
+_ROWS, _LEAST_PRODUCTS = 512, 128
 
 
 def busiest_layer(task: Task) -> tuple[str, Layer]:
     """Among those whose sums take several cycles."""
     calibration = calibrate(task)
     layers = [own for own in calibration.sites.values() if own.weight is not None and own.site.groups == 1]
-    if not (layers := [own for own in layers if own.rows and own.site.reduction >= 128]):
-        raise ValueError(f"{task.cfg.model.label} has no layer with 128 products in a sum, to take energy on.")
+    if not (layers := [own for own in layers if own.rows and own.site.reduction >= _LEAST_PRODUCTS]):
+        raise ValueError(f"{task.cfg.model.label} has no layer with sums of {_LEAST_PRODUCTS} products, for energy.")
     seen = max(layers, key=lambda own: own.site.macs)
     assert seen.rows is not None
     x, weight = seen.rows.values[seen.rows.is_uniform][:_ROWS].flatten(1).float().cpu(), seen.matrix()[0].cpu()

@@ -2,7 +2,10 @@ from pathlib import Path
 
 import pandas as pd
 
+from quantlib.mac import Unit, rtl
+from quantlib_tasks.cli import hardware
 from quantlib_tasks.reports import claims
+from quantlib_tasks.settings import compose
 
 from ..runner_support import LOCAL, as_csv, quantlib_run, refusal, save_bert, scores, sentences
 
@@ -38,3 +41,18 @@ def test_a_range_that_spans_the_limit_settles_nothing(tmp_path):
         table["area"] = 1 + has_fp8 * table.script.map(dict(zip(table.script.unique(), extra, strict=True)))
         table.to_csv(tmp_path / "hardware.csv")
         assert next(own for own in claims.claims(tmp_path) if own.claim.startswith("Area")).verdict == verdict
+
+
+def test_a_narrow_unit_gets_its_area_energy_and_accuracy(here, monkeypatch):
+    save_bert("model")
+    Path("reviews.csv").write_text(as_csv([(text, str(len(text) % 2)) for text in sentences(40)]))
+    Path("own.yaml").write_text("library: transformers\nname: model\nlabel: own\n")
+    monkeypatch.setattr(hardware, "_ALIGNED", Unit(1, summation="aligned"))
+    monkeypatch.setattr("quantlib_tasks.engine.hardware.DECODERS", ())
+    monkeypatch.setattr("quantlib_tasks.engine.hardware._LEAST_PRODUCTS", 16)
+    monkeypatch.setattr(rtl, "SCRIPTS", ["nf"])
+    words = "hardware.models=[own.yaml] hardware.sets=[nia] hardware.accumulator_bits=[12] hardware.readings=false"
+    hardware.run(compose([*words.split(), "data.path=reviews.csv", "eval.resamples=20"]))
+    table = pd.read_csv("outputs/hardware.csv").set_index("design")
+    assert table.energy["int8"] == 1 and table.energy["e4m3fn"] > 0 and (table.checked > 60_000).all()
+    assert pd.read_csv("outputs/hardware_accuracy.csv").kl[0] > 0 and Path("outputs/hardware.png").exists()
