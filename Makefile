@@ -15,8 +15,9 @@ $(BIN)/python:
 # The stamp's name is the extra that it installs. PINNED=1 takes the versions that made the published results.
 .venv/.openmmlab .venv/.dev .venv/.bench .venv/.lm-eval .venv/.hardware: .venv/.%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet $(if $(PINNED),--constraint constraints.txt) --editable '.[openmmlab,$*]'
-	@# llm-compressor runs on a newer torch than it allows.
-	$(if $(filter bench,$*),$(BIN)/python -m pip install --quiet --no-deps llmcompressor==0.16.0 auto-round==0.17.0)
+	@# llm-compressor and MCT run on newer libraries than they allow.
+	$(if $(filter bench,$*),$(BIN)/python -m pip install --quiet --no-deps llmcompressor==0.16.0 auto-round==0.17.0 \
+		model-compression-toolkit==2.6.1 mct-quantizers==1.7.0 edge-mdt-cl==1.1.1)
 	@# OpenCV's desktop build needs libGL, which servers often lack.
 	@$(BIN)/python -c 'import cv2' 2>/dev/null || $(BIN)/python -m pip install --quiet --force-reinstall --no-deps opencv-python-headless
 	@touch $@ .venv/.openmmlab

@@ -79,7 +79,8 @@ SECTIONS: dict[str, Callable[[], Any]] = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("sections", nargs="*", default=list(SECTIONS), help=f"any of: {', '.join(SECTIONS)}")
+    usual = [name for name in SECTIONS if name != "budgets"]  # which alone takes hours
+    parser.add_argument("sections", nargs="*", default=usual, help=f"any of: {', '.join(SECTIONS)}")
     if unknown := set(sections := parser.parse_args().sections) - set(SECTIONS):
         parser.error(f"no section {unknown.pop()}; choose from {', '.join(SECTIONS)}")
     (ROOT / "outputs").mkdir(exist_ok=True)

@@ -27,7 +27,8 @@ from . import compressing
 from .budget_peers import PEERS, Quantized
 from .workloads import calibration_batches, scores_of, task_for
 
-FOLDER = Path("outputs", "budgets")
+FOLDER = Path("outputs", "budgets")  # for what a peer keeps between its runs
+RECORDS = Path("results", "budgets")
 _TEXT = ("lm.window=512", f"lm.limit={compressing.SCORED_WINDOWS}", "lm.by_block=false")
 _ONE_SIDE = {"input_bits": 16}
 
@@ -106,7 +107,7 @@ def _measure(name: str, tool: str, budgets: list[float]) -> None:
 
 
 def _path(name: str, tool: str, budget: float) -> Path:
-    return FOLDER / f"{name}-{tool}-{budget:g}.json"
+    return RECORDS / f"{name}-{tool}-{budget:g}.json"
 
 
 def _records() -> Iterator[dict[str, Any]]:

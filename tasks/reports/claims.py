@@ -67,6 +67,9 @@ calibration samples. With this many 95% intervals, two or three may miss by chan
 - Data. Each table states how much of its data set it takes. The paper mentions no subsets.
 - Protocol. We follow the paper's text where its code differs, as docs/recipes.md lists.
 """
+_HARDWARE = """## Hardware
+
+The paper makes two claims and names no baseline, so each is judged under every reading. The first is the most natural."""
 _ON_STAND_INS = """## Tested only on a stand-in
 
 These ran on another model than the paper's, or on other weights, so they neither confirm nor refute its figure. Our BERT
@@ -78,7 +81,7 @@ class Claim(NamedTuple):
     published: str
     ours: str
     verdict: str
-    is_on_stand_in: bool = False
+    section: str = "## Verdicts"
 
 
 def verdict(published: float, low: float, high: float, any_size: bool = False) -> str:
@@ -120,7 +123,7 @@ def _gap(
     claim = _judged(label, published, scores.gap(own, other, sides[0]), any_size)
     median = f"; median {tables.interval(tables.median_gap(*sides), '')}" if len(chosen) > 2 else ""
     is_on_stand_in = all(_is_stand_in(result, table) for result in sides[0])
-    return claim._replace(ours=claim.ours + median, is_on_stand_in=is_on_stand_in)
+    return claim._replace(ours=claim.ours + median, section=_ON_STAND_INS if is_on_stand_in else claim.section)
 
 
 def _is_stand_in(result: Result, table: str) -> bool:
@@ -233,7 +236,7 @@ def claims(folder: Path) -> Iterator[Claim]:
     else:
         yield _untested("Choosing FP6 by resolution is faster", "1.5", "`make table5`")
     yield from _shares(saved["figures"])
-    yield from _hardware(folder / "hardware.csv")
+    yield from (claim._replace(section=_HARDWARE) for claim in _hardware(folder / "hardware.csv"))
     for model, (exact, cast, searched) in _HIFLOAT8.items():
         yield gap["hifloat8"](model, "hif8_cast", "fp32", cast - exact)
         yield gap["hifloat8"](model, "hif8_ofmr", "fp32", searched - exact)
@@ -266,11 +269,10 @@ def write(folder: Path) -> Path:
     parts = [_PREFACE.strip()]
     if len(differences := _differences(folder)):
         parts += ["What the code's two main differences are worth:", tables.grid(differences, "pipe")]
-    for is_on_stand_in, own in frame.groupby("is_on_stand_in"):
+    for section, own in frame.groupby("section", sort=False):
         counts = own.verdict.str.partition(":")[0].value_counts()
-        parts += [_ON_STAND_INS if is_on_stand_in else "## Verdicts"]
-        parts += [", ".join(f"{count} {name}" for name, count in counts.items()) + "."]
-        parts.append(own.drop(columns="is_on_stand_in").to_markdown(index=False, disable_numparse=True))
+        parts += [section, ", ".join(f"{count} {name}" for name, count in counts.items()) + "."]
+        parts.append(own.drop(columns="section").to_markdown(index=False, disable_numparse=True))
     write_text(path := folder / "claims.md", "\n\n".join(parts) + "\n")
     return path
 

@@ -1,5 +1,6 @@
 """The page and the figure that set accuracy against area."""
 
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -66,12 +67,13 @@ def _draw(path: Path, points: pd.DataFrame, area_unit: str) -> None:
     grid = figure.subplots(1, points.model.nunique(), squeeze=False)
     for axes, (model, of_model) in zip(grid.flat, points.groupby("model", sort=False), strict=True):
         for number, (name, own) in enumerate(of_model.groupby("set", sort=False)):
-            area, spread = (own.most_area + own.least_area) / 2, (own.most_area - own.least_area) / 2
-            axes.errorbar(area, own.kl, xerr=spread, fmt=f"-{'osD^v<>'[number % 7]}", label=name.replace("$", r"\$"))
-            for point in zip(own.accumulator_bits, area, own.kl, strict=True):
-                axes.annotate(point[0], point[1:], (4, 4), textcoords="offset points", fontsize=8)
+            area, spread = (own.most_area + own.least_area) / 2000, (own.most_area - own.least_area) / 2000
+            style = {"color": f"C{number}", "label": name.replace("$", r"\$"), "elinewidth": 0.6}
+            axes.errorbar(area, own.kl, xerr=spread, fmt=f"-{'osD^v<>'[number % 7]}", **style)
+            for bits, x, y, side in zip(own.accumulator_bits, area, own.kl, cycle([(4, 5), (-14, -11)]), strict=False):
+                axes.annotate(bits, (x, y), side, textcoords="offset points", fontsize=8, color=f"C{number}")
         title = f"{model}, {of_model.n_eval.iloc[0]} samples".replace("$", r"\$")
-        axes.set(title=title, xlabel=f"area, {area_unit}", ylabel="KL from FP32", yscale="log")
+        axes.set(title=title, xlabel=f"area, 1,000 {area_unit}", ylabel="KL from FP32", yscale="log")
     axes.legend(title="numbers are the\naccumulator's bits", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     figure.savefig(path, dpi=110)
 
@@ -91,7 +93,8 @@ def write(folder: Path, table: pd.DataFrame, accuracy: pd.DataFrame, notes: list
         sections["Accuracy on each unit"] = _accuracy(points)
     sections = {title: frame for title, frame in sections.items() if len(frame)}
     notes = [_METHOD.format_map({**table.iloc[0], "checked": int(table.checked.min())}), *notes]
-    parts = ["# Accuracy against area", *["![KL against area](hardware.png)"] * bool(len(accuracy))]
+    opening = [f"{own.name}: {span(own.extra_area, '+.0%')} in area." for own in findings(table)][:1]
+    parts = ["# Accuracy against area", *opening, *["![KL against area](hardware.png)"] * bool(len(accuracy))]
     parts += [f"## {title}\n\n{tables.grid(frame, 'pipe')}" for title, frame in sections.items()]
     parts += ["## Data and command", "\n".join(f"- {tables.escaped(note)}" for note in notes), f"    {command}"]
     write_text(folder / "hardware.md", "\n\n".join(parts) + "\n")
