@@ -102,8 +102,8 @@ class Perplexity(Task):
 
     def _goes_by_block(self, checkpoint: Checkpoint, empty: nn.Module) -> bool:
         wish, needs_whole = self.cfg.lm.by_block, {*exports(self.cfg)} - {"compressed_tensors"}
-        needs_whole = needs_whole or has_budget(self.cfg) or self.cfg.backend
-        is_possible = streaming.can_stream(checkpoint, empty) and not needs_whole
+        is_plain = not (needs_whole or has_budget(self.cfg) or self.cfg.backend)
+        is_possible = is_plain and streaming.can_stream(checkpoint, empty)
         if wish and not is_possible:
             raise ValueError(
                 "lm.by_block needs a safetensors checkpoint with one list of blocks, no budget, and no export but "

@@ -56,10 +56,8 @@ class Unit:
         """Equal for units that behave alike."""
         bits = self.accumulator_bits or (None if self.summation == "fixed" else 32)
         kind = {"tree": f"{self.order} tree", "aligned": f"aligned in {self.window_bits}", "fixed": "fixed point"}
-        parts = [f"{self.width} wide", kind[self.summation], bits and f"{bits}-bit accumulator"]
-        return ", ".join(
-            filter(None, [*parts, self.saturate and "saturating", self.fp11_lanes == 1 and "one FP8 lane"])
-        )
+        extras = {f"{bits}-bit accumulator": bits, "saturating": self.saturate, "one FP8 lane": self.fp11_lanes == 1}
+        return ", ".join([f"{self.width} wide", kind[self.summation], *(own for own, holds in extras.items() if holds)])
 
     @property
     def mantissa_bits(self) -> int:

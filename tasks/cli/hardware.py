@@ -17,9 +17,9 @@ from ..engine.experiment import Experiment
 from ..engine.results import results_of
 from ..engine.tasks import build_task
 from ..errors import Unavailable
+from ..metrics.readings import READINGS, name_of
 from ..metrics.scores import headline
 from ..reports import hardware, tables
-from ..reports.readings import READINGS, name_of
 from ..store import Store
 from .commands import command_for
 from .launching import launch
@@ -36,7 +36,9 @@ def _on_model(cfg: DictConfig, model: str, unit: Unit = _ALIGNED) -> Experiment:
     return Experiment.of(own)
 
 
-def _accuracy(cfg: DictConfig, model: str, points: list[tuple[Recipe, Any]], notes: list[str]) -> Iterator[dict]:
+def _accuracy(
+    cfg: DictConfig, model: str, points: list[tuple[Recipe, Any]], notes: list[str]
+) -> Iterator[dict[str, Any]]:
     for unit in dict.fromkeys(design.unit for _, design in points):
         recipes, designs = zip(*(point for point in points if point[1].unit == unit), strict=True)
         results = results_of(_on_model(cfg, model, unit), list(recipes), Store(cfg.output))
@@ -80,7 +82,7 @@ def run(cfg: DictConfig) -> None:
         raise ValueError("make hardware takes its models and formats from hardware.models and hardware.sets.")
     library, points = rtl.Library.read(cfg.liberty), [*_points(cfg)]
     for_readings = [*_for_readings()] if cfg.hardware.readings else []
-    models, layer, notes, accuracy = [], None, [], []
+    models, layer, notes, accuracy = [], None, [], list[dict[str, Any]]()
     for model in map(str, several(cfg.hardware.models)):
         try:
             experiment = _on_model(cfg, model)

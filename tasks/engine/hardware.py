@@ -14,7 +14,7 @@ import quantlib as ql
 from quantlib.mac import rtl
 from quantlib.mac.operands import WIDE_FORMATS, operand_format
 
-from ..reports.readings import DECODERS, name_of
+from ..metrics.readings import DECODERS, name_of
 from ..task import Task
 from .planning import calibrate
 
@@ -49,7 +49,7 @@ def measure(designs: list[rtl.Design], library: rtl.Library, layer: Layer | None
         verilog = rtl.verilog(design)
         for script in rtl.SCRIPTS:
             netlist = synthesize(verilog, script=script)
-            record = {"design": name_of(design.formats), "unit": design.unit.label, "script": script, **shared}
+            record: Record = {"design": name_of(design.formats), "unit": design.unit.label, "script": script, **shared}
             record |= {"area": netlist.area, "delay": netlist.delay, "checked": rtl.check(netlist, design)}
             for a, b in design.pairs:
                 energy = layer and rtl.energy(netlist, design, _codes(layer[0], a), _codes(layer[1], b), a, b)

@@ -12,10 +12,10 @@ import pandas as pd
 from quantlib.evaluation.intervals import Difference
 from quantlib.files import write_text
 
-from ..metrics import scores
+from ..metrics import readings, scores
 from ..settings import read_yaml
 from ..store import Result
-from . import figures, readings, tables
+from . import figures, tables
 from .publish import table_results
 
 Row = dict[str, Result]
@@ -69,11 +69,12 @@ calibration samples. With this many 95% intervals, two or three may miss by chan
 """
 _HARDWARE = """## Hardware
 
-The paper makes two claims and names no baseline, so each is judged under every reading. The first is the most natural."""
+The paper makes two claims and names no baseline, so each is judged under every reading.
+The first is the most natural."""
 _ON_STAND_INS = """## Tested only on a stand-in
 
-These ran on another model than the paper's, or on other weights, so they neither confirm nor refute its figure. Our BERT
-saw less training data, and scores 7 points below the paper's."""
+These ran on another model than the paper's, or on other weights, so they neither confirm nor refute its figure. Our
+BERT saw less training data, and scores 7 points below the paper's."""
 
 
 class Claim(NamedTuple):

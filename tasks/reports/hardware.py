@@ -8,8 +8,8 @@ import pandas as pd
 
 from quantlib.files import write_text
 
+from ..metrics.readings import AREA_LIMIT, findings, span
 from . import frames, tables
-from .readings import AREA_LIMIT, findings, span
 
 FILES = ("hardware.md", "hardware.csv", "hardware_accuracy.csv", "hardware_energy.csv", "hardware.png")
 _METHOD = (
