@@ -36,9 +36,7 @@ def _on_model(cfg: DictConfig, model: str, unit: Unit = _ALIGNED) -> Experiment:
     return Experiment.of(own)
 
 
-def _accuracy(
-    cfg: DictConfig, model: str, points: list[tuple[Recipe, Any]], notes: list[str]
-) -> Iterator[dict[str, Any]]:
+def _accuracy(cfg: DictConfig, model: str, points: list[tuple[Recipe, Any]], notes: list[str]) -> Iterator[Any]:
     for unit in dict.fromkeys(design.unit for _, design in points):
         recipes, designs = zip(*(point for point in points if point[1].unit == unit), strict=True)
         results = results_of(_on_model(cfg, model, unit), list(recipes), Store(cfg.output))

@@ -33,3 +33,16 @@ def finding(rows: list[Cells]) -> str:
         where = f" in {most} of {len(rows)} rows" if len(rows) > 1 else ""
         clauses.append(f"{' and '.join(leaders)} {'scores' if len(leaders) == 1 else 'score'} {word}{where}")
     return f"{'; '.join(clauses)}. The intervals say which differences are more than chance."
+
+
+def of_frontier(rows: list[Cells]) -> str:
+    """How often a plan for some budget is at once no larger than a uniform format, and nearer to FP32."""
+    beaten = []
+    for cells in rows:
+        own = [result for result in cells.values() if result["format"] != "fp32" and "kl" in result["scores"]]
+        points = [(result["megabytes"], result["scores"]["kl"]["value"], "bits" in result["recipe"]) for result in own]
+        plans = [(size, kl) for size, kl, has_budget in points if has_budget]
+        uniform = [(size, kl) for size, kl, has_budget in points if not has_budget]
+        beaten += [any(own_size <= size and own_kl < kl for own_size, own_kl in plans) for size, kl in uniform]
+    cases = f"{sum(beaten)} of {len(beaten)} cases"
+    return f"In {cases}, a uniform format has more KL than a budget's plan that is no larger." if beaten else ""

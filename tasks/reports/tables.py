@@ -191,7 +191,8 @@ def write(folder: Path, table: Mapping[str, Any], rows: list[Row], command: str)
     notes = [f"{row.name}: {provenance(row.results)}" for row in rows if not row.reason] + _not_run(rows)
     done = {row.name: row.results for row in rows if not row.reason}
     best = {name: findings.best_of(cells) for name, cells in done.items()}
-    opening = [findings.finding([*done.values()]), *warning]
+    summarise = findings.of_frontier if table["name"] == "frontier" else findings.finding
+    opening = [summarise([*done.values()]), *warning]
     text, markdown, latex = [table["title"], *warning], [f"# {escaped(table['title'])}", *map(escaped, opening)], []
     for title, frame in sections.items():
         text += [title, grid(frame, "simple")]

@@ -18,3 +18,11 @@ def test_the_finding_follows_each_metrics_direction_and_leaves_fp32_out():
 def test_one_collapse_does_not_move_the_median():
     rows = [row("top1", fp32=80, int8=score) for score in (0, 78, 79)]
     assert tables.median_gap(*([own[name] for own in rows] for name in ("int8", "fp32")))["delta"] == -2
+
+
+def test_a_plan_beats_a_uniform_format_only_in_both_size_and_kl():
+    sizes = {"plan": 5, "larger": 6, "smaller": 4}
+    cells = row("kl", plan=0.1, larger=0.2, smaller=0.3)
+    cells = {name: own | {"megabytes": sizes[name], "recipe": {}} for name, own in cells.items()}
+    cells["plan"]["recipe"] = {"bits": 4}
+    assert findings.of_frontier([cells]).startswith("In 1 of 2 cases")
