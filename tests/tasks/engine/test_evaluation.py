@@ -19,7 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*fork")
 
 def test_recipes_that_agree_share_a_run_and_keep_their_own_records(colours, monkeypatch):
     applied, apply = [], ql.apply
-    monkeypatch.setattr(ql, "apply", lambda model, plan: applied.append(plan) or apply(model, plan))
+    monkeypatch.setattr(ql, "apply", lambda model, plan, backend: applied.append(plan) or apply(model, plan))
     more = ["+table.columns.first=nia", "+table.columns.same=e4m3fn"]
     quantlib_run(*colours, "table=auto", *more)
     assert [plan.recipe["name"] for plan in applied if plan.sites] == ["all_mixed", "auto", "nia"]
