@@ -184,7 +184,8 @@ def analyse(calibration: Calibration, recipe: Recipe, batches: Sequence[Any]) ->
     for layers, variants in offers.items():
         seen, own = serving.joined(layers), variants[0][1]
         site = replace(sites[seen.site.layer], outputs=seen.site.outputs, options=())
-        hows = [_quantization(seen.matrix(), variant) for _, variant in variants]
+        matrix = seen.matrix()
+        hows = [_quantization(matrix, variant) for _, variant in variants]
         hows = [how for how in hows if goes_with(site.input, how, own)]
         bits = (sum(how.stored_bits(one.site.outputs, site.reduction) for one in layers) for how in hows)
         menus.append(Menu(layers, own, site, [*map(Option, hows, bits)]))
