@@ -33,7 +33,7 @@ finetune: install
 hardware: .venv/.hardware
 	@$(BIN)/python -m quantlib_tasks.cli.hardware $(if $(liberty),"liberty=$(liberty)") $(ARGS)
 
-replicate: $(filter-out llm frontier,$(TABLES))
+replicate: $(filter-out amct llm frontier,$(TABLES))
 	@$(MAKE) --no-print-directory claims
 
 claims: install

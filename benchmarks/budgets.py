@@ -51,9 +51,9 @@ _CASES = {
         {"candidates": "nvfp4", "input_bits": 4},
     ),
     "smollm2_360m": Case(("smollm2_360m", *_TEXT), 8, {"quantlib": (4.25,), "llm-compressor": (4.25,)}, _ONE_SIDE),
-    "resnet18_tv": Case(("resnet18_tv",), 128, _BESIDE_MCT),
+    "resnet18": Case(("resnet18",), 128, _BESIDE_MCT),
     "mobilenetv2": Case(("mobilenetv2",), 128, _BESIDE_MCT),
-    "resnet50_tv": Case(("resnet50_tv",), 64, {"quantlib": (4.5,)}),
+    "resnet50": Case(("resnet50",), 64, {"quantlib": (4.5,)}),
     "vit": Case(("vit", "eval.limit=400"), 32, {"quantlib": (4.5,)}),
 }
 

@@ -18,12 +18,7 @@ from quantlib_tasks.engine.onnx_runtime import feed_for
 from .timing import interleaved
 from .workloads import calibration_batches, task_for
 
-_MODELS = {
-    "resnet18.tv_in1k": ["timm", "model.name=resnet18.tv_in1k"],
-    "resnet50.tv_in1k": ["timm", "model.name=resnet50.tv_in1k"],
-    "mobilenetv2": ["mobilenetv2"],
-    "distilbert": ["distilbert"],
-}
+_MODELS = ("resnet18", "resnet50", "mobilenetv2", "distilbert")
 _SCORED = 400
 
 
@@ -77,8 +72,8 @@ def _kl(session: Any, batches: list[Any], reference: Tensor) -> float:
 
 def run() -> Iterator[dict[str, Any]]:
     logging.disable(logging.WARNING)
-    for name, words in _MODELS.items():
-        task = task_for(*words, f"eval.limit={_SCORED}", "calibration.samples=128")
+    for name in _MODELS:
+        task = task_for(name, f"eval.limit={_SCORED}", "calibration.samples=128")
         batches, samples = calibration_batches(task), task.splits.evaluation
         scored = list(task.batches(samples, task.groups(samples)))
         reference = torch.cat([task.predict(task.model, batch) for batch in scored])

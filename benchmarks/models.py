@@ -24,7 +24,7 @@ from .timing import interleaved
 from .workloads import calibration_batches, full_length_batches, task_for
 
 Row = dict[str, Any]
-_FORWARD_ROUNDS = {"resnet18": 8, "mobilenetv2": 8, "distilbert": 24}
+_FORWARD_ROUNDS = {"resnet18_a1": 8, "mobilenetv2": 8, "distilbert": 24}
 
 
 def runner(task: Task, batches: list[Any]) -> Callable[[nn.Module], None]:
@@ -64,7 +64,7 @@ def forward(device: str) -> Iterator[Row]:
 
 
 def search() -> Iterator[Row]:
-    for model, limit, rounds in (("resnet18", 2, 1), ("mobilenetv2", 2, 3), ("distilbert", 3, 1)):
+    for model, limit, rounds in (("resnet18_a1", 2, 1), ("mobilenetv2", 2, 3), ("distilbert", 3, 1)):
         task = task_for(model, "eval.limit=1")
         batches = full_length_batches(task, 256) if model == "distilbert" else calibration_batches(task)
         calibration = ql.calibrate(task.model, batches)
@@ -105,7 +105,7 @@ def row() -> Iterator[Row]:
     """Our time includes starting Python; the peer's leaves out its imports and its compiling."""
     for name in (*hooks.FORMATS, "e4m3fn"):
         hooks.fastest_cast(name, "cpu")
-    for model in ("mobilenetv2", "resnet18"):
+    for model in ("mobilenetv2", "resnet18_a1"):
         with tempfile.TemporaryDirectory() as output:
             command = [sys.executable, "tasks/run.py", "table=table2", f"table.models=[{model}]", f"output={output}"]
             command.append("device=cpu")

@@ -25,7 +25,7 @@ from .workloads import calibration_batches, scores_of, task_for
 
 def sampling() -> Iterator[dict[str, Any]]:
     """How far each layer's chosen pair is above the best of the 25, both measured on all the calibration data."""
-    settings = {"resnet18": ["calibration.samples=64"], "mobilenetv2": ["calibration.samples=64"], "distilbert": []}
+    settings = {"resnet18_a1": ["calibration.samples=64"], "mobilenetv2": ["calibration.samples=64"], "distilbert": []}
     for model, own in {**settings, "gpt2": ["lm.samples=4"]}.items():
         task = task_for(model, "eval.limit=1", *own)
         batches = calibration_batches(task)
@@ -51,8 +51,8 @@ def sampling() -> Iterator[dict[str, Any]]:
 def sensitivity() -> Iterator[dict[str, Any]]:
     """Against each layer quantized alone. Of these checkpoints, only ResNet-18's was used in development."""
     models = {
-        "resnet18": [],
-        "timm/resnet50.tv_in1k": ["timm", "model.name=resnet50.tv_in1k"],
+        "resnet18_a1": [],
+        "resnet50": [],
         "efficientnet_b3": [],
         "dslim/bert-base-NER": ["hf", "model.name=dslim/bert-base-NER"],
         "distilbert/distilgpt2": ["hf", "model.name=distilbert/distilgpt2", "lm.window=128", "lm.samples=2"],
@@ -84,7 +84,7 @@ def _kl(task: Task, model: nn.Module, batches: list[Any], exact: list[Tensor]) -
 
 def modelopt() -> Iterator[dict[str, Any]]:
     """KL from FP32, with both tools held to one format and given the same 64 samples."""
-    for model in ("resnet18", "mobilenetv2", "distilbert"):
+    for model in ("resnet18_a1", "mobilenetv2", "distilbert"):
         task = task_for(model, "calibration.samples=64", "eval.limit=200")
         batches = calibration_batches(task)
         calibration = ql.calibrate(task.model, batches, forward=task.calibrate_on)

@@ -89,6 +89,7 @@ lm:
   window: 1024   # tokens in each piece of a language model's text
   limit: null    # windows to evaluate on, in place of eval.limit
   samples: null  # windows to calibrate on, in place of calibration.samples
+  blank_lines: false  # put a blank line between the text's lines, as most papers do with WikiText-2
   by_block: null   # keep one transformer block in memory at a time; null does so for a large model
   tasks: null      # also score these zero-shot tasks: lm-eval's names or task files, as in lm.tasks=[piqa]
   questions: null  # of each of those, drawn at random; null takes all

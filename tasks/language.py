@@ -14,6 +14,7 @@ from quantlib.evaluation.intervals import Scores
 from quantlib.evaluation.outputs import distances, fidelity, parts_of
 
 from .data.splits import Sample, Splits, draw
+from .data.wikitext import with_blank_lines
 from .models import hf, streaming
 from .models.checkpoints import Checkpoint
 from .settings import exports, has_budget
@@ -78,8 +79,9 @@ class Perplexity(Task):
         if window > self.longest:
             raise ValueError(f"lm.window={window} is longer than the {self.longest} positions that this model has.")
         splits = hf.with_chats_rendered(splits, tokenizer)
-        _, calibration_tokens = _tokenize(tokenizer, splits.calibration[0].input)
-        opening, tokens = _tokenize(tokenizer, splits.evaluation[0].input)
+        texts = [splits.calibration[0].input, splits.evaluation[0].input]
+        texts = [*map(with_blank_lines, texts)] if cfg.lm.blank_lines else texts
+        (_, calibration_tokens), (opening, tokens) = (_tokenize(tokenizer, text) for text in texts)
         if min(len(calibration_tokens), len(tokens)) < 2:
             raise ValueError(f"{splits.name} has too little text to calibrate and evaluate on.")
         calibration = _windows(opening, calibration_tokens, window, None)

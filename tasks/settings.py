@@ -24,6 +24,7 @@ _CHOICES = {
     "dtype": ("float32", "float16", "bfloat16"),
     "model.library": ("timm", "transformers", "openmmlab", "custom"),
     "model.task": (None, *TASKS),
+    "lm.blank_lines": (True, False),
     "lm.by_block": (None, True, False),
     "backend": (None, "mac", "simulate", "integer", "tensor_cores"),
     "search": ("sampled", "exhaustive"),
@@ -65,6 +66,12 @@ def compose(overrides: list[str]) -> DictConfig:
 
 def options_of(group: str) -> list[str]:
     return list(RECIPE_NAMES) if group == "format" else sorted(path.stem for path in (CONF / group).glob("*.yaml"))
+
+
+def table_options(table: str) -> dict[str, Any]:
+    """A file that also changes other settings has the table's own under `table`."""
+    options = read_yaml(f"table/{table}")
+    return options.get("table", options)
 
 
 def model_options(model: str) -> dict[str, Any]:

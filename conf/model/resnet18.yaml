@@ -1,4 +1,4 @@
 label: resnet18
 task: classification
 library: timm
-name: timm/resnet18.a1_in1k
+name: timm/resnet18.tv_in1k

@@ -1,4 +1,4 @@
 label: resnet50
 task: classification
 library: timm
-name: timm/resnet50.a1_in1k
+name: timm/resnet50.tv_in1k

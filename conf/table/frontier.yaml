@@ -1,6 +1,6 @@
 name: frontier
 title: Accuracy against stored size
-models: [resnet18_tv, mobilenetv2, distilbert, smollm2]
+models: [resnet18, mobilenetv2, distilbert, smollm2]
 columns:
   FP32: fp32
   3 bits: {name: auto, bits: 3}

@@ -117,13 +117,14 @@ def words_of(format: Format, multiplier: Multiplier) -> np.ndarray:
 
 
 @cache
-def _is_used(format: Format) -> np.ndarray:
+def used_codes(format: Format) -> np.ndarray:
+    """For each code, whether it stands for a value."""
     return np.array([value is not None for value in format.code_values])
 
 
 def indices_of(codes: Tensor, format: Format) -> np.ndarray:
     """Into a table with an entry for each code."""
-    indices, is_used = codes.cpu().numpy(), _is_used(format)
+    indices, is_used = codes.cpu().numpy(), used_codes(format)
     if 8 * indices.itemsize < format.bits:
         raise ValueError(f"{format.name} codes have {format.bits} bits, which {codes.dtype} cannot hold.")
     if 8 * indices.itemsize == format.bits:

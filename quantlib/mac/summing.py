@@ -52,7 +52,8 @@ def _to_odd(whole: int) -> float:
 def accumulate(
     a_codes: Tensor, b_codes: Tensor, a_format: str | Format, b_format: str | Format, unit: Unit
 ) -> Accumulators:
-    formats, multiplier = (operand_format(a_format), operand_format(b_format)), multiplier_for(a_format, b_format)
+    formats = operand_format(a_format), operand_format(b_format)
+    multiplier = multiplier_for(*formats)
     check_codes(a_codes, b_codes)
     if not isinstance(unit, Unit):
         raise ValueError(f"unit must be a mac.Unit, not {unit!r}.")

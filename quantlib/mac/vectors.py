@@ -104,7 +104,8 @@ def write_vectors(
         raise ValueError(f"length must be at least 1 and random at least 0, not {length} and {random}.")
     cases, *codes = cases_for(a, b, unit, length, random, seed)
     a_codes, b_codes = map(torch.from_numpy, codes)
-    accumulators = dot(a_codes, b_codes, a, b, unit=unit)
+    sums = accumulate(a_codes, b_codes, a, b, unit)
+    accumulators = torch.from_numpy(sums.widened())
     biases = torch.tensor([case.bias for case in cases], dtype=torch.float64).to(accumulators.dtype)
     # A NaN has no expected output in a format without one.
     holds_nan = out is None or any(value is not None and math.isnan(value) for value in out.code_values)
@@ -117,11 +118,10 @@ def write_vectors(
         f"// {len(names)} vectors of length {length}: {a.name} * {b.name} on {multiplier.name}, {unit}\n"
         f"// output: {out.name if out else 'fp32'}, after a scale of FP32 bits {scale_bits:08x}\n"
     )
-    sums = accumulate(a_codes, b_codes, a, b, unit)
     tensors = {"a": (a_codes, a.bits), "b": (b_codes, b.bits), "bias": (biases, 32)}
     tensors["output"] = outputs, out.bits if out else 32
     files = {stem: (own.numpy().view(f"u{own.itemsize}"), bits) for stem, (own, bits) in tensors.items()}
-    files["accumulator"] = sums.registers(), sums.bits + 2 * bool(sums.step)
+    files["accumulator"] = sums.registers()[kept.numpy()], sums.bits + 2 * bool(sums.step)
     Path(folder).mkdir(parents=True, exist_ok=True)
     for stem, (values, bits) in files.items():
         rows = values.reshape(len(names), -1).tolist()

@@ -111,8 +111,10 @@ def guarded_clip(operand: Operand, format: Format, recipe: Recipe) -> list[float
     """Like `clip`, but expecting the odd input beyond the calibrated range, so it may leave headroom instead."""
     tops = _GUARDED_RATIOS * operand.peak
     scales = scale_from(tops, format)
-    usual, surprising = (rounding_error(operand.distribution, format, scales / gain) for gain in (1, _SURPRISE))
-    expected = usual if operand.distribution.has_ceiling else usual + _SURPRISE_CHANCE * _SURPRISE**2 * surprising
+    expected = rounding_error(operand.distribution, format, scales)
+    if not operand.distribution.has_ceiling:
+        surprising = rounding_error(operand.distribution, format, scales / _SURPRISE)
+        expected = expected + _SURPRISE_CHANCE * _SURPRISE**2 * surprising
     return [float(tops[expected.argmin()])]
 
 

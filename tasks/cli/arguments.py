@@ -8,7 +8,7 @@ from quantlib.errors import unknown
 from quantlib.formats import is_format_file
 from quantlib_conf.format import FORMAT_OPTIONS
 
-from ..settings import DEFAULT_MODEL, options_of, read_yaml
+from ..settings import DEFAULT_MODEL, model_options, options_of, read_yaml, table_options
 
 _GROUPS = ("model", "format", "data", "table")
 _PATH_KEYS = (
@@ -84,9 +84,9 @@ def _check_choices(group: str, value: str) -> None:
 def _known_keys() -> list[str]:
     keys = [*_keys(read_yaml("config"))]
     keys += [f"format.{option}" for option in ("name", *FORMAT_OPTIONS)]
-    for group in ("model", "table"):
+    for group, options in (("model", model_options), ("table", table_options)):
         for name in options_of(group):
-            keys += _keys(read_yaml(f"{group}/{name}"), f"{group}.")
+            keys += _keys(options(name), f"{group}.")
     return list(dict.fromkeys(keys))
 
 

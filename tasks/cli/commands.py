@@ -2,6 +2,8 @@
 
 import copy
 import shlex
+import shutil
+import subprocess
 import sys
 import traceback
 from collections.abc import Collection, Iterator
@@ -173,4 +175,15 @@ def command_for(table: str) -> str:
     local = ("-", "hydra", "table=", "output=", "row=", "data.root=", "weights=", "workers=", "liberty=")
     arguments = " ".join(word for word in sys.argv[1:] if not word.lstrip("+").startswith(local))
     liberty = " liberty=FILE" * any(word.startswith("liberty=") for word in sys.argv)
-    return f"make {table}{liberty}" + (f" ARGS={shlex.quote(arguments)}" if arguments else "")
+    return f"make {table}{liberty}" + (f" ARGS={shlex.quote(arguments)}" if arguments else "") + _commit()
+
+
+def _commit() -> str:
+    """In a clone, as a shell's comment. It holds for every cell, since the store serves no other code's results."""
+    root = Path(__file__).resolve().parents[2]
+    if not ((root / ".git").exists() and shutil.which("git")):
+        return ""
+    described = subprocess.run(
+        ["git", "describe", "--always", "--dirty"], cwd=root, capture_output=True, text=True, check=False
+    )
+    return f" # at commit {described.stdout.strip()}" if described.stdout else ""

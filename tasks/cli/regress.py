@@ -40,7 +40,7 @@ class Case(NamedTuple):
 
 BASELINES = Path("results/baselines")
 CASES = {
-    "resnet18": Case("calibration.samples=16 eval.limit=1000", "all_mixed auto", "int8 mixed_fp8_r hif8_ofmr"),
+    "resnet18_a1": Case("calibration.samples=16 eval.limit=1000", "all_mixed auto", "int8 mixed_fp8_r hif8_ofmr"),
     "distilbert": Case("calibration.samples=32", "nia auto", "limited_mix hif8_quantile"),
     "gpt2": Case("lm.window=128 lm.samples=2 lm.limit=16", "hif8_cast", "all_mixed"),
     # torchvision resizes its images with another rounding where AVX2 is off, so its very inputs differ.

@@ -23,7 +23,7 @@ from .. import digests
 
 _ROOTS = Path(quantlib.__file__).parent, Path(__file__).parents[1]
 _STARTED = time.time()
-_WITHOUT_EFFECT_ON_SCORES = ("cli", "reports", "export", "mac")
+_WITHOUT_EFFECT_ON_SCORES = ("cli", "reports", "export", "rtl")
 
 
 def of_quantlib() -> str:

@@ -79,7 +79,8 @@ class Experiment:
     def samples_digest(self) -> str:
         """Equal for experiments that are scored on the same samples, in the same order."""
         cfg = self.cfg
-        windows = (cfg.lm.window, cfg.lm.limit or cfg.eval.limit) if self.task == "perplexity" else ()
+        windows: tuple[Any, ...] = (cfg.lm.window, cfg.lm.limit or cfg.eval.limit) if self.task == "perplexity" else ()
+        windows += ("blank lines",) if windows and cfg.lm.blank_lines else ()
         return digests.of_data(self.splits.class_names, digest_of(self.splits.evaluation), windows)
 
     def key(self, recipe: Recipe) -> str:

@@ -4,10 +4,9 @@ import copy
 import random
 from dataclasses import replace
 
-from quantlib.evaluation.intervals import pooled
 from quantlib.recipes import Recipe, get_recipe
 
-from ..metrics.scores import against_float, values_of
+from ..metrics.scores import over_seeds
 from ..store import Result, Store
 from .experiment import Experiment
 from .results import results_of
@@ -22,7 +21,7 @@ def results_over_seeds(
     wanted = [get_recipe("fp32"), *recipes]
     repeats = [results_of(_repeated(experiment, number), wanted, store, compute) for number in range(seeds)]
     reference, *by_recipe = ([own for own in column if own] for column in zip(*repeats, strict=True))
-    return [_pooled(own, reference[0]) if reference and len(own) == seeds else None for own in by_recipe]
+    return [over_seeds(own, reference[0]) if reference and len(own) == seeds else None for own in by_recipe]
 
 
 def _repeated(experiment: Experiment, number: int) -> Experiment:
@@ -37,14 +36,3 @@ def _repeated(experiment: Experiment, number: int) -> Experiment:
     # There are no others to draw, so a resample stands in for them.
     splits = replace(repeat.splits, calibration=random.Random(cfg.seed).choices(samples, k=len(samples)))
     return replace(repeat, splits=splits).with_inputs(data=splits.digest)
-
-
-def _pooled(results: list[Result], reference: Result) -> Result:
-    if (first := results[0])["format"] == "fp32":
-        return first
-    scores = {metric: pooled([values_of(result, metric) for result in results]) for metric in first["scores"]}
-    exact = {metric: values_of(reference, metric) for metric in scores}
-    note = (
-        f"Scores are means over {len(results)} calibrations, whose spread is in the intervals. Plans are the first's."
-    )
-    return first | against_float(first, scores, exact) | {"seeds": len(results), "notes": [*first["notes"], note]}

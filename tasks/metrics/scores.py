@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from quantlib.evaluation.answer import Loss
-from quantlib.evaluation.intervals import Difference, Scores, difference
+from quantlib.evaluation.intervals import Difference, Scores, difference, pooled
 
 Result = Mapping[str, Any]
 # These compare with FP32, and so need no labels.
@@ -62,3 +62,16 @@ def against_float(result: Result, scores: Scores, reference: Scores) -> dict[str
         summary[metric] = change._asdict()
     resampled = {metric: [float(f"{value:.6g}") for value in values[1:]] for metric, values in scores.items()}
     return {"scores": summary, "resampled": resampled}
+
+
+def over_seeds(results: Sequence[Result], reference: Result) -> dict[str, Any]:
+    """One recipe's results from several calibrations, as one. `reference` is FP32's."""
+    if (first := dict(results[0]))["format"] == "fp32":
+        return first
+    scores = {metric: pooled([values_of(result, metric) for result in results]) for metric in first["scores"]}
+    exact = {metric: values_of(reference, metric) for metric in scores}
+    note = (
+        f"Scores are means over {len(results)} calibrations, whose spread is in the intervals. Plans are the first's."
+    )
+    parts = {"seeds": len(results), "seed_ids": " ".join(result["id"] for result in results)}
+    return first | against_float(first, scores, exact) | parts | {"notes": [*first["notes"], note]}

@@ -13,7 +13,7 @@ from quantlib.evaluation.intervals import Difference
 from quantlib.files import write_text
 
 from ..metrics import readings, scores
-from ..settings import read_yaml
+from ..settings import table_options
 from ..store import Result
 from . import figures, tables
 from .publish import table_results
@@ -40,9 +40,8 @@ _GLUE |= {"all_mixed": 83.72, "limited_mix": 83.72, "w4a8": 82.04}
 # Luo et al.: float, unscaled cast, searched scales.
 _HIFLOAT8 = {"resnet18": (69.76, 68.98, 69.48), "resnet50": (76.13, 74.85, 75.44), "vit": (81.07, 80.86, 80.91)}
 _STAND_INS = ("detr", "espnet", "bert", "gpt2", "smollm2")
-_PREFACE = """# The published claims, beside our results
-
-`make claims` writes this page from the tables in its folder. Each table states its own data and command.
+_ON_A_STAND_IN = {"reproduced": "agrees", "contradicted": "differs"}
+_PREFACE = """`make claims` writes this page from the tables in its folder. Each table states its own data and command.
 
 A difference in score is ours with its paired bootstrap 95% interval. Its verdict follows this rule:
 
@@ -54,27 +53,29 @@ A difference in score is ours with its paired bootstrap 95% interval. Its verdic
 | Anything else | contradicted |
 
 A claim with no interval states its own test. The hardware's ranges are over synthesis scripts, and one that spans the
-limit is too close to call. The intervals cover the choice of evaluation samples, and not that of the checkpoint or the
-calibration samples. With this many 95% intervals, two or three may miss by chance.
+limit is too close to call. The intervals cover the choice of evaluation samples, and not that of the checkpoint.
+Where a claim counts its calibrations, they cover the choice of those samples too. With this many 95% intervals, two or
+three may miss by chance.
 
 ## Where we differ
 
-- Checkpoints. The paper does not name its own. Each table names ours, and sensitivity to 8 bits varies much between
-  checkpoints of one architecture.
+- Checkpoints. The paper does not name its own. Our ResNets are torchvision's, which HiFloat8's paper used and which fit
+  this one's Table 4. Sensitivity to 8 bits varies much between checkpoints of one architecture.
 - Models. A task's mean covers the models that ran, which each claim names. DETR and ESPNet are not in the paper:
   they stand in for its four detectors and four segmenters.
   One model that collapses under INT8 can carry a mean, so the median difference stands beside it.
 - Data. Each table states how much of its data set it takes. The paper mentions no subsets.
 - Protocol. We follow the paper's text where its code differs, as docs/recipes.md lists.
 """
+_VERDICTS = "## Verdicts"
 _HARDWARE = """## Hardware
 
 The paper makes two claims and names no baseline, so each is judged under every reading.
 The first is the most natural."""
 _ON_STAND_INS = """## Tested only on a stand-in
 
-These ran on another model than the paper's, or on other weights, so they neither confirm nor refute its figure. Our
-BERT saw less training data, and scores 7 points below the paper's."""
+These ran on another model than the paper's, or on other weights, so they neither confirm nor refute its figure: they
+only agree with it or differ. Our BERT saw less training data, and scores 7 points below the paper's."""
 
 
 class Claim(NamedTuple):
@@ -82,7 +83,7 @@ class Claim(NamedTuple):
     published: str
     ours: str
     verdict: str
-    section: str = "## Verdicts"
+    section: str = _VERDICTS
 
 
 def verdict(published: float, low: float, high: float, any_size: bool = False) -> str:
@@ -107,10 +108,19 @@ def _judged(claim: str, published: float, change: Difference, any_size: bool = F
 
 
 def _gap(
-    rows: dict[str, Row], table: str, where: str, a: str, b: str, published: float, any_size: bool = False
+    rows: dict[str, Row],
+    seeds: dict[str, Row],
+    table: str,
+    where: str,
+    a: str,
+    b: str,
+    published: float,
+    any_size: bool = False,
 ) -> Claim:
-    """`where` is a row, a task, or the beginning of a task's name."""
+    """`where` is a row, a task, or the beginning of a task's name. `seeds` has some rows over several calibrations."""
     chosen = {name: row for name, row in rows.items() if name == where or row["fp32"]["task"].startswith(where)}
+    if abs(published) < 1:
+        chosen |= {name: seeds[name] for name in chosen if {a, b} <= seeds.get(name, {}).keys()}
     if not chosen:
         return _untested(
             f"{a} minus {b}, {where}",
@@ -121,15 +131,21 @@ def _gap(
     label += "'s perplexity" if any(row["fp32"]["task"] == "perplexity" for row in chosen.values()) else ""
     own, other = (tables.resampled([row[recipe] for row in chosen.values()]) for recipe in (a, b))
     sides = [[row[recipe] for row in chosen.values()] for recipe in (a, b)]
+    if pooled := {name: row[a]["seeds"] for name, row in chosen.items() if "seeds" in row[a]}:
+        label += f", {max(pooled.values())} calibrations" + ("" if where in chosen else f" of {', '.join(pooled)}")
     claim = _judged(label, published, scores.gap(own, other, sides[0]), any_size)
     median = f"; median {tables.interval(tables.median_gap(*sides), '')}" if len(chosen) > 2 else ""
-    is_on_stand_in = all(_is_stand_in(result, table) for result in sides[0])
-    return claim._replace(ours=claim.ours + median, section=_ON_STAND_INS if is_on_stand_in else claim.section)
+    claim = claim._replace(ours=claim.ours + median)
+    return _on_a_stand_in(claim) if all(_is_stand_in(result, table) for result in sides[0]) else claim
+
+
+def _on_a_stand_in(claim: Claim) -> Claim:
+    return claim._replace(verdict=_ON_A_STAND_IN.get(claim.verdict, claim.verdict), section=_ON_STAND_INS)
 
 
 def _is_stand_in(result: Result, table: str) -> bool:
-    """Of the two papers, only HiFloat8's says which ResNets it took."""
-    has_other_weights = table == "hifloat8" and result["checkpoint"].endswith(".a1_in1k")
+    """Of the two papers, only HiFloat8's says which weights it took: torchvision's."""
+    has_other_weights = table == "hifloat8" and not result["checkpoint"].endswith(".tv_in1k")
     return has_other_weights or result["model"].startswith(_STAND_INS)
 
 
@@ -145,6 +161,15 @@ def _subnormals(row: Row | None) -> Iterator[Claim]:
     with_them, without = (tables.subnormal_scores(list(row.values()), flag) for flag in (False, True))
     yield _judged(names[0], 75.86 - 58.69, scores.gap(with_them.mean(0), without.mean(0), [row["fp32"]]))
     yield _judged(names[1], 29.49 - 1.12, scores.gap(without.std(0), with_them.std(0), [row["fp32"]]))
+
+
+def _under_one_percent(row: Row, recipe: str) -> Claim:
+    """AMCT's models have 7 or 8 billion parameters."""
+    rise = 100 * tables.resampled([row[recipe]]) / tables.resampled([row["fp32"]])
+    change = scores.gap(rise, np.full_like(rise, 100), [row["fp32"]])
+    found = readings.verdict(pd.Series([change.delta_low, change.delta_high]), 1)
+    claim = f"{recipe}'s rise in {row['fp32']['model']}'s perplexity, in percent"
+    return _on_a_stand_in(Claim(claim, "under 1", tables.interval(change._asdict(), ""), found))
 
 
 def _shares(rows: dict[str, Row]) -> Iterator[Claim]:
@@ -211,9 +236,9 @@ def claims(folder: Path) -> Iterator[Claim]:
             for name, row in table_results(folder, table).items()
             if all(result["is_labelled"] for result in row.values())
         }
-        for table in ("table2", "table3", "table4", "table5", "hifloat8", "figures")
+        for table in ("table2", "table3", "table4", "table5", "hifloat8", "amct", "figures", "seeds")
     }
-    gap = {table: partial(_gap, rows, table) for table, rows in saved.items()}
+    gap = {table: partial(_gap, rows, saved["seeds"], table) for table, rows in saved.items()}
     for pair, published in _TASK_GAPS.items():
         yield from (gap["table2"](task, *pair, figure) for task, figure in zip(_VISION, published, strict=True))
     yield from (gap[table](*rest) for table, *rest in _MODEL_GAPS)  # type: ignore[arg-type, index]
@@ -241,14 +266,10 @@ def claims(folder: Path) -> Iterator[Claim]:
     for model, (exact, cast, searched) in _HIFLOAT8.items():
         yield gap["hifloat8"](model, "hif8_cast", "fp32", cast - exact)
         yield gap["hifloat8"](model, "hif8_ofmr", "fp32", searched - exact)
-    for model in (
-        name for name in read_yaml("table/hifloat8")["models"] if read_yaml(f"model/{name}")["task"] == "perplexity"
-    ):
-        yield gap["hifloat8"](model, "hif8_ofmr", "hif8_quantile", -1, True)
-        yield gap["hifloat8"](model, "hif8_quantile", "hif8_cast", -1, True)
-    yield _untested(
-        "HiFloat8's perplexities on Llama2-7B and Qwen2-7B", "within 0.06 of float", "those checkpoints and a GPU"
-    )
+    for model in table_options("amct")["models"]:
+        yield gap["amct"](model, "hif8_ofmr", "hif8_quantile", -1, True)
+        yield gap["amct"](model, "hif8_quantile", "hif8_cast", -1, True)
+    yield from (_under_one_percent(row, name) for row in saved["amct"].values() for name in row if name != "fp32")
 
 
 def _differences(folder: Path) -> pd.DataFrame:
@@ -265,16 +286,22 @@ def _differences(folder: Path) -> pd.DataFrame:
     return pd.DataFrame(lines, columns=["model", "as in the authors' code", "score minus ours", "KL over ours"])
 
 
+def _counted(verdicts: pd.Series) -> str:
+    counts = verdicts.map(lambda own: own.partition(":")[0]).value_counts()
+    return ", ".join(f"{count} {name}" for name, count in counts.items()) + "."
+
+
 def write(folder: Path) -> Path:
     frame = pd.DataFrame(claims(folder))
-    parts = [_PREFACE.strip()]
+    tested = frame.verdict[(frame.section == _VERDICTS) & ~frame.verdict.str.startswith("not tested")]
+    finding = f"Of the {len(tested)} claims that we could test on the papers' own models: {_counted(tested)}"
+    parts = ["# The published claims, beside our results", finding if len(tested) else "", _PREFACE.strip()]
     if len(differences := _differences(folder)):
         parts += ["What the code's two main differences are worth:", tables.grid(differences, "pipe")]
     for section, own in frame.groupby("section", sort=False):
-        counts = own.verdict.str.partition(":")[0].value_counts()
-        parts += [section, ", ".join(f"{count} {name}" for name, count in counts.items()) + "."]
+        parts += [section, _counted(own.verdict)]
         parts.append(own.drop(columns="section").to_markdown(index=False, disable_numparse=True))
-    write_text(path := folder / "claims.md", "\n\n".join(parts) + "\n")
+    write_text(path := folder / "claims.md", "\n\n".join(filter(None, parts)) + "\n")
     return path
 
 

@@ -27,6 +27,7 @@ _PROVENANCE = (
     "device",
     "dtype",
     "id",
+    "seed_ids",
 )
 # column: the inputs that it tells apart
 _DIGESTS = {"data_digest": ("data",), "code_digest": ("model_code", "model_imports")}

@@ -10,6 +10,7 @@ import pandas as pd
 
 from quantlib.files import write_text
 
+from ..metrics.scores import over_seeds
 from ..settings import options_of
 from ..store import Result, Store, read_result
 from . import hardware
@@ -18,17 +19,31 @@ RESULTS = Path("results")
 ENERGIES = Path("quantlib/mac/energy.csv")  # ships with the library, for mac.cost
 
 
-def table_results(folder: Path, table: str) -> dict[str, dict[str, Result]]:
-    """A saved table's results, by row and then by column."""
-    rows: dict[str, dict[str, Result]] = {}
-    if (path := folder / f"{table}.csv").exists() and "id" in (frame := pd.read_csv(path)):
-        for cell in frame.dropna(subset="id").drop_duplicates(["row", "column"]).itertuples():
-            rows.setdefault(cell.row, {})[cell.column] = read_result(Store(folder).path(cell.id))
+def _records(folder: Path, table: str) -> dict[str, dict[str, list[Result]]]:
+    """Behind a saved table, by row and then by column. A cell has one for each seed."""
+    rows: dict[str, dict[str, list[Result]]] = {}
+    if (path := folder / f"{table}.csv").exists() and "id" in (frame := pd.read_csv(path, dtype=str)):
+        cells = frame.dropna(subset="id").drop_duplicates(["row", "column"]).fillna("")
+        for cell in cells.to_dict("records"):
+            names = (cell.get("seed_ids") or cell["id"]).split()
+            rows.setdefault(cell["row"], {})[cell["column"]] = [read_result(Store(folder).path(own)) for own in names]
     return rows
 
 
+def table_results(folder: Path, table: str) -> dict[str, dict[str, Result]]:
+    """A saved table's results, by row and then by column."""
+    return {name: {label: _cell(row, label) for label in row} for name, row in _records(folder, table).items()}
+
+
+def _cell(row: dict[str, list[Result]], label: str) -> Result:
+    if len(row[label]) == 1:
+        return row[label][0]
+    return over_seeds(row[label], row["FP32"][0])
+
+
 def _results_in(folder: Path, tables: list[str]) -> dict[str, Result]:
-    return {r["id"]: r for table in tables for row in table_results(folder, table).values() for r in row.values()}
+    cells = (cell for table in tables for row in _records(folder, table).values() for cell in row.values())
+    return {result["id"]: result for cell in cells for result in cell}
 
 
 def publish(output: Path, tables: list[str], destination: Path = RESULTS) -> None:
@@ -37,8 +52,6 @@ def publish(output: Path, tables: list[str], destination: Path = RESULTS) -> Non
             raise ValueError(f"There is no {path}. Run `make {table}` first.")
         if "Failed: " in path.read_text(encoding="utf-8"):
             raise ValueError(f"{path} has a row that failed.")
-        if "seeds" in (frame := pd.read_csv(path)) and frame.seeds.notna().any():
-            raise ValueError(f"{path} pools several seeds, and a published cell stands for one record.")
     if on_sample := [name for name, result in _results_in(output, tables).items() if result["data"] == "sample"]:
         raise ValueError(f"{on_sample[0]} ran on the embedded sample, which gives no result to publish.")
     for name, result in _results_in(output, tables).items():

@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
+from quantlib_tasks.data.wikitext import with_blank_lines
+
 from .runner_support import (
     LOCAL,
     quantlib_run,
@@ -30,6 +32,11 @@ def test_perplexity_equals_the_models_own_loss(dtype, here):
     assert value("fp32", "perplexity") == pytest.approx(expected, rel=1e-5 if dtype == "float32" else 0.02)
     assert value("hif8_quantile", "kl") > 0 and json.loads(scores().protocol[0])["window"] == 32
     assert "64 positions" in refusal(*LOCAL, "data.root=data")
+
+
+def test_blank_lines_give_the_text_that_papers_join_from_the_hubs_rows():
+    rows = ["", " = Title = \n", "", " A sentence . \n", " Another . \n", ""]
+    assert with_blank_lines("".join(row or " \n" for row in rows)) == "\n\n".join(rows)
 
 
 def test_the_result_says_that_the_head_stays_in_float(here, capsys):

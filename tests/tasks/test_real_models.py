@@ -54,7 +54,7 @@ def quantizer_inputs(path, inputs):
     }, output
 
 
-@pytest.mark.parametrize(("model", "recipe"), [("resnet18", "nia"), ("distilbert", "int8")])
+@pytest.mark.parametrize(("model", "recipe"), [("resnet18_a1", "nia"), ("distilbert", "int8")])
 def test_onnx_runtime_agrees_on_real_models(model, recipe, tmp_path):
     task = task_for(f"model={model}", "calibration.samples=16", "eval.limit=8")
     plan, path = ql.select(planning.calibrate(task), recipe), tmp_path / "model.onnx"

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from ...formats import Format
+from ..operands import used_codes
 from ..summing import accumulate
 from ..vectors import cases_for
 from .design import Design
@@ -19,7 +20,7 @@ _WIDE_PAIRS = 1 << 16
 
 
 def _used(format: Format) -> np.ndarray:
-    return np.array([code for code, value in enumerate(format.code_values) if value is not None])
+    return np.flatnonzero(used_codes(format))
 
 
 def _single_products(a: Format, b: Format, positions: int, random: np.random.Generator) -> Codes:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import pandas as pd
 import pytest
 from PIL import Image
 
@@ -31,7 +32,7 @@ def test_the_verdict_rule(published, low, high, expected):
 def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     for model in ("resnet50", "mobilenetv2"):
         write_model_file(model)
-    tables = ["table2", "table4", "table5", "figures", "differences"]
+    tables = ["table2", "table4", "table5", "figures", "differences", "seeds"]
     for table in tables:
         quantlib_run(
             f"table={table}", "table.models=[resnet50.yaml,mobilenetv2.yaml]", "data.path=photos", "eval.resamples=20"
@@ -42,6 +43,10 @@ def test_published_tables_carry_their_records_and_feed_the_claims(colours):
     # Every recipe names these colours without a mistake.
     _, published, ours, verdict, _ = found["mixed_fp8 minus int8, mobilenetv2"]
     assert (published, ours[:7], verdict) == ("+3.99", "+0.00 [", "too close to call")
+    assert "mixed_fp8 minus int8, resnet50, 3 calibrations" in found
+    pooled = pd.read_csv("results/seeds.csv").query("row == 'resnet50' and column == 'INT8' and metric == 'kl'")
+    reread = publish.table_results(Path("results"), "seeds")["resnet50"]["INT8"]["scores"]["kl"]
+    assert all(reread[key] == pytest.approx(pooled[key].item()) for key in ("value", "delta_low", "delta_high"))
     assert found["all_mixed minus int8, detection"].verdict.startswith("not tested")
     page = claims.write(Path("results")).read_text()
     assert re.search(r"mobilenetv2 *\| Mixed FP8\(r\), log step *\| \+0.00 \[-", page)

@@ -1,4 +1,0 @@
-label: resnet18_tv
-task: classification
-library: timm
-name: timm/resnet18.tv_in1k
