@@ -53,12 +53,15 @@ def is_per_tensor(recipe: Recipe) -> bool:
 def answer(contenders: Sequence[Contender], metric: str, tolerance: float, samples: int) -> Answer:
     """The smallest contender whose whole interval is within `tolerance`."""
     limit = f"{tolerance:.3g} of FP32's {metric}"
-    choice = _smallest([own for own in contenders if own.loss.most <= tolerance])
+    choice = _smallest(safe := [own for own in contenders if own.loss.most <= tolerance])
     undecided = [own for own in contenders if own.loss.least <= tolerance < own.loss.most]
     hopeful = _smallest([own for own in undecided if not choice or own.megabytes * _SAME_SIZE < choice.megabytes])
     sentences = []
     if choice:
-        size = f"At {choice.megabytes:.4g} MB it is the smallest that stays within {limit}"
+        rival = min(safe, key=lambda own: own.megabytes)
+        near_tie = f"about as small as {rival.label}, and nearer to FP32's output. It"
+        standing = near_tie if rival.megabytes < choice.megabytes else "the smallest that"
+        size = f"At {choice.megabytes:.4g} MB it is {standing} stays within {limit}"
         sentences.append(f"Use {choice.label}. {size}: its loss is {choice.loss}.")
     if hopeful:
         question = f"whether {hopeful.label} ({hopeful.megabytes:.4g} MB) stays within {limit}"

@@ -16,7 +16,9 @@ def contender(label, megabytes, loss, half_width=0.2, is_per_tensor=False):
 
 def test_the_smallest_that_is_surely_within_the_tolerance_wins_and_of_one_size_the_closest():
     field = [contender("wide", 20, 0), contender("a", 10, 0.5), contender("b", 10.1, 0.1), contender("tiny", 5, 9)]
-    assert answer(field, "top1", 1, 1000).choice == "b"
+    decision = answer(field, "top1", 1, 1000)
+    assert decision.choice == "b" and "about as small as a," in decision.text
+    assert "is the smallest that" in answer(field[:2], "top1", 1, 1000).text
 
 
 def test_a_smaller_format_that_the_samples_cannot_judge_is_named():
