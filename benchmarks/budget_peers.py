@@ -30,9 +30,12 @@ def _layers(model: nn.Module) -> dict[str, Any]:
 
 
 def llm_compressor(model: nn.Module, batches: list[Tensor], bits: float, folder: Path) -> Quantized:
+    from compressed_tensors import ModelCompressor
+
     scheme = {4.25: "W4A16", 4.5: "NVFP4"}[bits]
     with_llm_compressor(scheme, torch.stack(batches))(model)
-    return model, bits
+    ModelCompressor.from_pretrained_model(model).decompress_model(model)  # NVFP4 comes back as bfloat16
+    return model.float(), bits
 
 
 def auto_round(model: nn.Module, batches: list[Tensor], bits: float, folder: Path) -> Quantized:
