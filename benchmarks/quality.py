@@ -108,7 +108,7 @@ def ingredients() -> Iterator[dict[str, Any]]:
         "no GPTQ or refit": ({"compensation": False}, nullcontext()),
     }
     models = {
-        "efficientnet_b0": ["timm", "model.name=efficientnet_b0.ra_in1k", "calibration.samples=64", "eval.limit=200"],
+        "efficientnet_b0": ["timm", "model.name=efficientnet_b0.ra_in1k", "calibration.samples=32", "eval.limit=200"],
         "distilgpt2": ["hf", "model.name=distilbert/distilgpt2", "lm.window=256", "lm.samples=8", "lm.limit=8"],
     }
     for name, settings in models.items():

@@ -6,8 +6,9 @@ from torch.nn import functional
 
 
 def split(x: Tensor, size: int, axis: int = -1) -> Tensor:
-    """Reshape to (..., blocks, size) with `axis` last. Zeros fill a short final block."""
+    """Reshape to (..., blocks, size) with `axis` last. Zeros fill a short final block, unless it is the only one."""
     rows = torch.atleast_1d(x).movedim(axis, -1)
+    size = min(size, rows.shape[-1] or size)
     if shortfall := -rows.shape[-1] % size:
         rows = functional.pad(rows, (0, shortfall))
     return rows.unflatten(-1, (rows.shape[-1] // size, size))

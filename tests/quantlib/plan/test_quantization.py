@@ -23,6 +23,13 @@ def weight_only(layer, format, **options):
     return ql.quantize(layer, None, "int8", candidates=[], weight_candidates=[format], **options)
 
 
+@pytest.mark.parametrize("options", [{}, {"weight_zero_point": True, "weight_scale": "clip"}])
+def test_a_group_wider_than_the_layer_takes_no_more_memory_than_one_that_fits(options):
+    layer = nn.Linear(12, 5)
+    wide, fitting = (weight_only(layer, "int4", group_size=size, **options) for size in (1 << 40, 12))
+    assert wide.weight.equal(fitting.weight) and not wide.weight.equal(layer.weight)
+
+
 def test_a_weight_only_plan_leaves_inputs_alone():
     layer, x = nn.Linear(12, 5), torch.randn(7, 12)
     quantized = weight_only(layer, "int4")
