@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 import quantlib as ql
 from quantlib.evaluation.outputs import kl_divergence
+from quantlib.selection import refinements
 from quantlib.selection.options import SiteOptions
 from quantlib.selection.selecting import streamed_losses
 from quantlib_tasks.task import Task
@@ -104,7 +105,7 @@ def ingredients() -> Iterator[dict[str, Any]]:
         "no mixing of widths": ({"weight_candidates": "int4", "group_size": 1 << 20}, nullcontext()),
         "no refit": ({}, patch("quantlib.budget.fitting._Regression.correction", return_value=0)),
         "no residual sums": ({}, patch("quantlib.budget.streams.SUMS", ())),
-        "no searched scales": ({}, patch("quantlib.selection.refinements.searched_scales", lambda x, how, _: how)),
+        "no searched scales": ({}, patch.multiple(refinements, _GROUP_RATIOS=(1,), _BLOCK_RATIOS=(1,))),
         "no GPTQ or refit": ({"compensation": False}, nullcontext()),
     }
     models = {
