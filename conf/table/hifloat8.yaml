@@ -1,6 +1,6 @@
 name: hifloat8
 title: HiFloat8's three algorithms
-models: [resnet18, resnet50, mobilenetv2, vit, distilbert, gpt2]
+models: [resnet18, resnet50, mobilenetv2, vit, distilbert, gpt2, smollm2]
 columns:
   FP32: fp32
   INT8: int8

@@ -13,7 +13,7 @@ from quantlib.evaluation.intervals import Difference
 from quantlib.files import write_text
 
 from ..metrics import readings, scores
-from ..settings import table_options
+from ..settings import model_options, table_options
 from ..store import Result
 from . import figures, tables
 from .publish import table_results
@@ -266,9 +266,11 @@ def claims(folder: Path) -> Iterator[Claim]:
     for model, (exact, cast, searched) in _HIFLOAT8.items():
         yield gap["hifloat8"](model, "hif8_cast", "fp32", cast - exact)
         yield gap["hifloat8"](model, "hif8_ofmr", "fp32", searched - exact)
-    for model in table_options("amct")["models"]:
-        yield gap["amct"](model, "hif8_ofmr", "hif8_quantile", -1, True)
-        yield gap["amct"](model, "hif8_quantile", "hif8_cast", -1, True)
+    for table in ("hifloat8", "amct"):
+        for model in (own for own in table_options(table)["models"] if model_options(own)["task"] == "perplexity"):
+            for pair in (("hif8_ofmr", "hif8_quantile"), ("hif8_quantile", "hif8_cast")):
+                claim = gap[table](model, *pair, -1, True)
+                yield claim._replace(claim=claim.claim + ", under AMCT's protocol" * (table == "amct"))
     yield from (_under_one_percent(row, name) for row in saved["amct"].values() for name in row if name != "fp32")
 
 
