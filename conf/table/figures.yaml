@@ -3,6 +3,7 @@ name: figures
 title: The models in the figures
 models: [resnet50, mobilenetv2]
 columns:
+  FP32: fp32
   All Mixed: all_mixed
   INT8: int8
   E5M2: e5m2

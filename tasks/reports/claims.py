@@ -2,23 +2,19 @@
 
 import sys
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from quantlib.evaluation.intervals import Difference
 from quantlib.files import write_text
 
 from ..metrics import readings, scores
 from ..settings import model_options, table_options
-from ..store import Result
 from . import figures, tables
 from .publish import table_results
+from .verdicts import VERDICTS, Claim, Row, SavedTable, judged, on_a_stand_in, tested, untested
 
-Row = dict[str, Result]
 _VISION = ("classification", "detection", "segmentation")
 # Each minus the second recipe, for the three vision tasks.
 _TASK_GAPS = {
@@ -39,8 +35,6 @@ _GLUE = {"fp32": 83.93, "int8": 79.68, "nia": 83.51, "mixed_fp8": 83.69, "mixed_
 _GLUE |= {"all_mixed": 83.72, "limited_mix": 83.72, "w4a8": 82.04}
 # Luo et al.: float, unscaled cast, searched scales.
 _HIFLOAT8 = {"resnet18": (69.76, 68.98, 69.48), "resnet50": (76.13, 74.85, 75.44), "vit": (81.07, 80.86, 80.91)}
-_STAND_INS = ("detr", "espnet", "bert", "gpt2", "smollm2")
-_ON_A_STAND_IN = {"reproduced": "agrees", "contradicted": "differs"}
 _PREFACE = """`make claims` writes this page from the tables in its folder. Each table states its own data and command.
 
 A difference in score is ours with its paired bootstrap 95% interval. Its verdict follows this rule:
@@ -67,100 +61,20 @@ three may miss by chance.
 - Data. Each table states how much of its data set it takes. The paper mentions no subsets.
 - Protocol. We follow the paper's text where its code differs, as docs/recipes.md lists.
 """
-_VERDICTS = "## Verdicts"
 _HARDWARE = """## Hardware
 
 The paper makes two claims and names no baseline, so each is judged under every reading.
 The first is the most natural."""
-_ON_STAND_INS = """## Tested only on a stand-in
-
-These ran on another model than the paper's, or on other weights, so they neither confirm nor refute its figure: they
-only agree with it or differ. Our BERT saw less training data, and scores 7 points below the paper's."""
-
-
-class Claim(NamedTuple):
-    claim: str
-    published: str
-    ours: str
-    verdict: str
-    section: str = _VERDICTS
-
-
-def verdict(published: float, low: float, high: float, any_size: bool = False) -> str:
-    holds_figure = low <= published <= high
-    if low <= 0 <= high:
-        return "too close to call" if holds_figure or any_size else "contradicted"
-    if published * low <= 0:
-        return "contradicted"
-    return "reproduced" if holds_figure or any_size else "same direction"
-
-
-def _untested(claim: str, published: str, need: str) -> Claim:
-    return Claim(claim, published, "", f"not tested: needs {need}")
-
-
-def _judged(claim: str, published: float, change: Difference, any_size: bool = False) -> Claim:
-    gap = change._asdict()
-    shown = ("above 0" if published > 0 else "below 0") if any_size else f"{published:+.2f}"
-    return Claim(
-        claim, shown, tables.interval(gap, ""), verdict(published, gap["delta_low"], gap["delta_high"], any_size)
-    )
-
-
-def _gap(
-    rows: dict[str, Row],
-    seeds: dict[str, Row],
-    table: str,
-    where: str,
-    a: str,
-    b: str,
-    published: float,
-    any_size: bool = False,
-) -> Claim:
-    """`where` is a row, a task, or the beginning of a task's name. `seeds` has some rows over several calibrations."""
-    chosen = {name: row for name, row in rows.items() if name == where or row["fp32"]["task"].startswith(where)}
-    if abs(published) < 1:
-        chosen |= {name: seeds[name] for name in chosen if {a, b} <= seeds.get(name, {}).keys()}
-    if not chosen:
-        return _untested(
-            f"{a} minus {b}, {where}",
-            "" if any_size else f"{published:+.2f}",
-            f"`make {table}` with the weights and data for {where}",
-        )
-    label = f"{a} minus {b}, {where}" + ("" if where in chosen else f" ({', '.join(chosen)})")
-    label += "'s perplexity" if any(row["fp32"]["task"] == "perplexity" for row in chosen.values()) else ""
-    own, other = (tables.resampled([row[recipe] for row in chosen.values()]) for recipe in (a, b))
-    sides = [[row[recipe] for row in chosen.values()] for recipe in (a, b)]
-    if pooled := {name: row[a]["seeds"] for name, row in chosen.items() if "seeds" in row[a]}:
-        label += f", {max(pooled.values())} calibrations" + ("" if where in chosen else f" of {', '.join(pooled)}")
-    claim = _judged(label, published, scores.gap(own, other, sides[0]), any_size)
-    median = f"; median {tables.interval(tables.median_gap(*sides), '')}" if len(chosen) > 2 else ""
-    claim = claim._replace(ours=claim.ours + median)
-    return _on_a_stand_in(claim) if all(_is_stand_in(result, table) for result in sides[0]) else claim
-
-
-def _on_a_stand_in(claim: Claim) -> Claim:
-    return claim._replace(verdict=_ON_A_STAND_IN.get(claim.verdict, claim.verdict), section=_ON_STAND_INS)
-
-
-def _is_stand_in(result: Result, table: str) -> bool:
-    """Of the two papers, only HiFloat8's says which weights it took: torchvision's."""
-    has_other_weights = table == "hifloat8" and not result["checkpoint"].endswith(".tv_in1k")
-    return has_other_weights or result["model"].startswith(_STAND_INS)
-
-
-def _tested(claim: str, published: str, ours: str, holds: bool) -> Claim:
-    return Claim(claim, published, ours, "reproduced" if holds else "contradicted")
 
 
 def _subnormals(row: Row | None) -> Iterator[Claim]:
     names = ("resnet50's mean over the formats, with subnormals minus without", "Its deviation, without minus with")
     if not row:
-        yield from (_untested(name, "", "`make table4`") for name in names)
+        yield from (untested(name, "", "`make table4`") for name in names)
         return
     with_them, without = (tables.subnormal_scores(list(row.values()), flag) for flag in (False, True))
-    yield _judged(names[0], 75.86 - 58.69, scores.gap(with_them.mean(0), without.mean(0), [row["fp32"]]))
-    yield _judged(names[1], 29.49 - 1.12, scores.gap(without.std(0), with_them.std(0), [row["fp32"]]))
+    yield judged(names[0], 75.86 - 58.69, scores.gap(with_them.mean(0), without.mean(0), [row["fp32"]]))
+    yield judged(names[1], 29.49 - 1.12, scores.gap(without.std(0), with_them.std(0), [row["fp32"]]))
 
 
 def _under_one_percent(row: Row, recipe: str) -> Claim:
@@ -169,12 +83,12 @@ def _under_one_percent(row: Row, recipe: str) -> Claim:
     change = scores.gap(rise, np.full_like(rise, 100), [row["fp32"]])
     found = readings.verdict(pd.Series([change.delta_low, change.delta_high]), 1)
     claim = f"{recipe}'s rise in {row['fp32']['model']}'s perplexity, in percent"
-    return _on_a_stand_in(Claim(claim, "under 1", tables.interval(change._asdict(), ""), found))
+    return on_a_stand_in(Claim(claim, "under 1", tables.interval(change._asdict(), ""), found))
 
 
 def _shares(rows: dict[str, Row]) -> Iterator[Claim]:
     if not {"resnet50", "mobilenetv2"} <= rows.keys():
-        yield _untested("The formats' shares and errors by layer (Figures 3 to 5)", "", "`make figures`")
+        yield untested("The formats' shares and errors by layer (Figures 3 to 5)", "", "`make figures`")
         return
     for model, (low, high, words) in {
         "resnet50": (0, 1 / 3, "a distant second"),
@@ -186,34 +100,34 @@ def _shares(rows: dict[str, Row]) -> Iterator[Claim]:
             .value_counts(normalize=True)
         )
         int8, e2m5 = shares.get("int8", 0), shares.get("e2m5", 0)
-        yield _tested(
+        yield tested(
             f"E3M4 has the largest share of {model}'s tensors",
             "dominates",
             f"{shares.get('e3m4', 0):.0%}",
             shares.idxmax() == "e3m4",
         )
-        yield _tested(
+        yield tested(
             f"INT8's share in {model} is from {low:.0%} to {high:.0%}", words, f"{int8:.0%}", low < int8 <= high
         )
-        yield _tested(f"E2M5's share in {model} is under 10%", "rare", f"{e2m5:.0%}", e2m5 < 0.1)
+        yield tested(f"E2M5's share in {model} is under 10%", "rare", f"{e2m5:.0%}", e2m5 < 0.1)
     errors = figures.input_errors(rows["mobilenetv2"])
     best = errors.idxmin(axis=1)
     for name, part, which in (("int8", best[:20], "first 20"), ("e3m4", best[20:], "other")):
         wins = int((part == name).sum())
-        yield _tested(
+        yield tested(
             f"{name} has the least input error in most of mobilenetv2's {which} layers",
             "best",
             f"{wins} of {len(part)}",
             2 * wins > len(part),
         )
     ratio = float(np.exp(np.log(errors.e2m5 / errors.int8).abs().median()))
-    yield _tested("E2M5's error is typically within a factor of 2 of INT8's", "tracks INT8", f"{ratio:.2f}", ratio < 2)
+    yield tested("E2M5's error is typically within a factor of 2 of INT8's", "tracks INT8", f"{ratio:.2f}", ratio < 2)
 
 
 def _hardware(path: Path) -> Iterator[Claim]:
     found = [*readings.findings(pd.read_csv(path))] if path.exists() else []
     if not found:
-        yield _untested("The hardware's area and power", "under 5% more; comparable", "`make hardware`")
+        yield untested("The hardware's area and power", "under 5% more; comparable", "`make hardware`")
     for own in found:
         area = readings.span(own.extra_area, "+.1%"), readings.verdict(own.extra_area, readings.AREA_LIMIT)
         yield Claim(f"Area: {own.name}", "under 5% more", *area)
@@ -238,10 +152,10 @@ def claims(folder: Path) -> Iterator[Claim]:
         }
         for table in ("table2", "table3", "table4", "table5", "hifloat8", "amct", "figures", "seeds")
     }
-    gap = {table: partial(_gap, rows, saved["seeds"], table) for table, rows in saved.items()}
+    gap = {table: SavedTable(table, rows, saved["seeds"]).gap for table, rows in saved.items()}
     for pair, published in _TASK_GAPS.items():
         yield from (gap["table2"](task, *pair, figure) for task, figure in zip(_VISION, published, strict=True))
-    yield from (gap[table](*rest) for table, *rest in _MODEL_GAPS)  # type: ignore[arg-type, index]
+    yield from (gap[table](model, a, b, figure) for table, model, a, b, figure in _MODEL_GAPS)
     for task in _VISION:
         yield from (gap["table2"](task, "nia", mixed, -1, True) for mixed in ("mixed_fp8", "all_mixed"))
     yield from (
@@ -253,14 +167,14 @@ def claims(folder: Path) -> Iterator[Claim]:
         by_mse, by_step = (
             sum(row[recipe]["select_seconds"] for row in rows) for recipe in ("mixed_fp6", "mixed_fp6_r")
         )
-        yield _tested(
+        yield tested(
             f"Choosing FP6 by resolution is at least 1.5 times as fast ({', '.join(timed)})",
             "1.5",
             f"{by_mse / by_step:.1f}",
             by_mse >= 1.5 * by_step,
         )
     else:
-        yield _untested("Choosing FP6 by resolution is faster", "1.5", "`make table5`")
+        yield untested("Choosing FP6 by resolution is faster", "1.5", "`make table5`")
     yield from _shares(saved["figures"])
     yield from (claim._replace(section=_HARDWARE) for claim in _hardware(folder / "hardware.csv"))
     for model, (exact, cast, searched) in _HIFLOAT8.items():
@@ -268,9 +182,8 @@ def claims(folder: Path) -> Iterator[Claim]:
         yield gap["hifloat8"](model, "hif8_ofmr", "fp32", searched - exact)
     for table in ("hifloat8", "amct"):
         for model in (own for own in table_options(table)["models"] if model_options(own)["task"] == "perplexity"):
-            for pair in (("hif8_ofmr", "hif8_quantile"), ("hif8_quantile", "hif8_cast")):
-                claim = gap[table](model, *pair, -1, True)
-                yield claim._replace(claim=claim.claim + ", under AMCT's protocol" * (table == "amct"))
+            yield gap[table](model, "hif8_ofmr", "hif8_quantile", -1, True)
+            yield gap[table](model, "hif8_quantile", "hif8_cast", -1, True)
     yield from (_under_one_percent(row, name) for row in saved["amct"].values() for name in row if name != "fp32")
 
 
@@ -295,9 +208,9 @@ def _counted(verdicts: pd.Series) -> str:
 
 def write(folder: Path) -> Path:
     frame = pd.DataFrame(claims(folder))
-    tested = frame.verdict[(frame.section == _VERDICTS) & ~frame.verdict.str.startswith("not tested")]
-    finding = f"Of the {len(tested)} claims that we could test on the papers' own models: {_counted(tested)}"
-    parts = ["# The published claims, beside our results", finding if len(tested) else "", _PREFACE.strip()]
+    decided = frame.verdict[(frame.section == VERDICTS) & ~frame.verdict.str.startswith("not tested")]
+    finding = f"Of the {len(decided)} claims that we could test on the papers' own models: {_counted(decided)}"
+    parts = ["# The published claims, beside our results", finding if len(decided) else "", _PREFACE.strip()]
     if len(differences := _differences(folder)):
         parts += ["What the code's two main differences are worth:", tables.grid(differences, "pipe")]
     for section, own in frame.groupby("section", sort=False):

@@ -23,6 +23,11 @@ def best_of(cells: Cells) -> list[str]:
     return _extremes(cells, True)
 
 
+def joined(names: list[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last
+
+
 def finding(rows: list[Cells]) -> str:
     clauses = []
     for word in ("best", "worst"):
@@ -31,7 +36,7 @@ def finding(rows: list[Cells]) -> str:
         most = max(counts.values())
         leaders = [label for label, count in counts.items() if count == most]
         where = f" in {most} of {len(rows)} rows" if len(rows) > 1 else ""
-        clauses.append(f"{' and '.join(leaders)} {'scores' if len(leaders) == 1 else 'score'} {word}{where}")
+        clauses.append(f"{joined(leaders)} {'scores' if len(leaders) == 1 else 'score'} {word}{where}")
     return f"{'; '.join(clauses)}. The intervals say which differences are more than chance."
 
 

@@ -38,7 +38,8 @@ def table_results(folder: Path, table: str) -> dict[str, dict[str, Result]]:
 def _cell(row: dict[str, list[Result]], label: str) -> Result:
     if len(row[label]) == 1:
         return row[label][0]
-    return over_seeds(row[label], row["FP32"][0])
+    reference = next(cell[0] for cell in row.values() if cell[0]["format"] == "fp32")
+    return over_seeds(row[label], reference)
 
 
 def _results_in(folder: Path, tables: list[str]) -> dict[str, Result]:

@@ -67,7 +67,12 @@ def sizes(results: Mapping[str, Result]) -> str:
 
 
 def notes_of(results: Mapping[str, Result]) -> list[str]:
-    return list(dict.fromkeys(note for result in results.values() for note in result.get("notes", ())))
+    """Each once. Those that differ only in their first word, a format's name, are merged."""
+    subjects = defaultdict(list)
+    for note in dict.fromkeys(note for result in results.values() for note in result.get("notes", ())):
+        subject, _, rest = note.partition(" ")
+        subjects[rest].append(subject)
+    return [f"{'Each of ' * (len(names) > 1)}{findings.joined(names)} {rest}" for rest, names in subjects.items()]
 
 
 def provenance(results: Mapping[str, Result]) -> str:

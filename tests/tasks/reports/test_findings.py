@@ -26,3 +26,9 @@ def test_a_plan_beats_a_uniform_format_only_in_both_size_and_kl():
     cells = {name: own | {"megabytes": sizes[name], "recipe": {}} for name, own in cells.items()}
     cells["plan"]["recipe"] = {"bits": 4}
     assert findings.of_frontier([cells]).startswith("In 1 of 2 cases")
+
+
+def test_a_note_that_several_formats_share_is_said_once():
+    cells = {name: {"format": name, "notes": [f"{name} skips the head.", "A subset."]} for name in ("a", "b", "c")}
+    assert tables.notes_of(cells) == ["Each of a, b and c skips the head.", "A subset."]
+    assert tables.notes_of({"a": cells["a"]}) == cells["a"]["notes"]

@@ -7,7 +7,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 
-from quantlib_tasks.reports import claims, publish
+from quantlib_tasks.reports import claims, publish, verdicts
 
 from ..runner_support import quantlib_run, write_model_file
 
@@ -26,7 +26,7 @@ from ..runner_support import quantlib_run, write_model_file
     ],
 )
 def test_the_verdict_rule(published, low, high, expected):
-    assert claims.verdict(published, low, high) == expected
+    assert verdicts.verdict(published, low, high) == expected
 
 
 def test_published_tables_carry_their_records_and_feed_the_claims(colours):
