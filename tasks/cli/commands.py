@@ -139,6 +139,10 @@ def table(cfg: DictConfig, compute: bool = True) -> None:
     if any(value is not None for key, value in cfg.format.items() if key != "name"):
         _check_options(cfg, recipes.values())
     wanted = checked_rows(cfg)
+    if wanted and not recipes:
+        raise ValueError(
+            f"{cfg.table.name} has no columns to run a model in. Leave out the model, or pick another table."
+        )
     if cfg.row is not None and wanted and cfg.row not in range(len(wanted)):
         raise ValueError(f"row must be from 0 to {len(wanted) - 1}, not {cfg.row!r}.")
     for name, own in wanted if cfg.row is None else wanted[cfg.row :][:1]:

@@ -92,6 +92,7 @@ def test_workers_and_batch_size_do_not_change_the_numbers(colours):
             "no module named 'nowhere'",
         ),
         (["table=table2", "format=int8"], "its own formats"),
+        (["table=table1", "model=resnet18"], "table1 has no columns"),
         (["device=gpu"], "Unknown device"),
         (["export=tflite"], "Unknown export"),
         (["formats=[int8,atuo]"], "Did you mean auto"),
