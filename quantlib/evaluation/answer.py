@@ -26,6 +26,11 @@ class Loss:
             return cls(0.0 - change.delta, 0.0 - change.delta_high, 0.0 - change.delta_low, change.standard_error)
         return cls(change.delta, change.delta_low, change.delta_high, change.standard_error)
 
+    @property
+    def half_width(self) -> float:
+        """The interval's longer side. The other may be cut short at 0, as where nothing can beat FP32."""
+        return max(self.most - self.value, self.value - self.least)
+
     def __str__(self) -> str:
         return f"{self.value:.3g} (95% interval {self.least:.3g} to {self.most:.3g})"
 
@@ -59,10 +64,13 @@ def answer(contenders: Sequence[Contender], metric: str, tolerance: float, sampl
     sentences = []
     if choice:
         rival = min(safe, key=lambda own: own.megabytes)
-        near_tie = f"about as small as {rival.label}, and nearer to FP32's output. It"
-        standing = near_tie if rival.megabytes < choice.megabytes else "the smallest that"
-        size = f"At {choice.megabytes:.4g} MB it is {standing} stays within {limit}"
-        sentences.append(f"Use {choice.label}. {size}: its loss is {choice.loss}.")
+        size, verdict = f"At {choice.megabytes:.4g} MB", f"stays within {limit}: its loss is {choice.loss}."
+        sentences.append(f"Use {choice.label}.")
+        if rival.megabytes < choice.megabytes:
+            sentences.append(f"{size} it is about as small as {rival.label}, and nearer to FP32's output.")
+            sentences.append(f"It {verdict}")
+        else:
+            sentences.append(f"{size} it is the smallest that {verdict}")
     if hopeful:
         question = f"whether {hopeful.label} ({hopeful.megabytes:.4g} MB) stays within {limit}"
         enough = _enough(hopeful.loss, tolerance, samples)
@@ -89,9 +97,8 @@ def _smallest(contenders: Sequence[Contender]) -> Contender | None:
 
 
 def _enough(loss: Loss, tolerance: float, samples: int) -> str:
-    half_width = loss.most - loss.value if loss.value < tolerance else loss.value - loss.least
     margin = abs(tolerance - loss.value)
-    needed = samples_needed(samples, half_width, loss.standard_error, margin) if margin else math.inf
+    needed = samples_needed(samples, loss.half_width, loss.standard_error, margin) if margin else math.inf
     return f"About {needed:,} would." if needed <= _MOST_SAMPLES else "It is too near the limit for any number to."
 
 

@@ -82,7 +82,7 @@ def _score_check(label: str, against: str, result: Result, change: Difference, l
 
 
 def _blind_spot(subject: str, loss: Loss, limit: float, samples: int) -> Iterator[str]:
-    smallest = max(loss.most - loss.value, loss.value - loss.least)
+    smallest = loss.half_width
     if not limit:
         yield f"{subject}: {samples:,} samples are too few to see a drop of less than about {smallest:.2g}."
     elif smallest > limit:

@@ -40,3 +40,15 @@ def test_the_samples_that_it_asks_for_are_about_enough():
     few = Contender(label="a", megabytes=1, loss=loss_on(100), distance=0, is_per_tensor=False)
     needed = int(re.search(r"About ([\d,]+) would", answer([few], "top1", 1, 100).text)[1].replace(",", ""))
     assert loss_on(needed).most == pytest.approx(1, rel=0.25)
+
+
+@pytest.mark.parametrize(("samples", "flips"), [(24, 1), (50, 1), (100, 3)])
+def test_they_are_enough_too_where_the_interval_ends_at_no_loss(samples, flips):
+    def loss_on(count):
+        changes = np.resize([-100] * flips + [0] * (samples - flips), count)
+        change = difference(resampled(changes), np.zeros(1001), count, flip=100)
+        return Loss.of(change._replace(delta_high=min(change.delta_high, 0)))  # as for agreement
+
+    few = Contender(label="a", megabytes=1, loss=loss_on(samples), distance=0, is_per_tensor=False)
+    needed = int(re.search(r"About ([\d,]+) would", answer([few], "agreement", 1, samples).text)[1].replace(",", ""))
+    assert loss_on(needed // 2).least <= 1 < loss_on(needed).least
