@@ -1,6 +1,8 @@
 """What a task does: load a model, feed it, keep an outcome per sample, and score them. It knows no number formats."""
 
+import multiprocessing
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -25,6 +27,7 @@ from .models.labels import LabelMap
 # What is kept of one sample. It is saved as it is made, so it holds only numbers, arrays, None and more such dicts.
 Outcome = dict[str, Any]
 _MAX_WORKERS = 16
+_IMAGE_LIBRARIES = ("torchvision", "timm", "transformers.image_processing_utils")
 
 
 def column(outcomes: list[Outcome], key: str) -> np.ndarray:
@@ -82,11 +85,15 @@ class Task(ABC):
 
     def batches(self, samples: list[Sample], groups: list[list[int]]) -> Iterator[Any]:
         """A batch on the device for each group of positions in `samples`."""
+        if workers := self._workers(len(groups)):
+            # Or each worker of each pass would spend seconds importing them.
+            libraries = [name for name in _IMAGE_LIBRARIES if name in sys.modules]
+            multiprocessing.set_forkserver_preload(["__main__", type(self).__module__, *libraries])
         loader: DataLoader[Any] = DataLoader(
             samples,  # type: ignore[arg-type]
             batch_sampler=groups,
             collate_fn=partial(_or_error, self.prepare),
-            num_workers=self._workers(len(groups)),
+            num_workers=workers,
         )
         for batch in loader:
             if isinstance(batch, ValueError):
