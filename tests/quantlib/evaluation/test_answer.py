@@ -32,13 +32,17 @@ def test_only_a_per_tensor_recipe_that_does_badly_gets_advice(is_per_tensor):
     assert decision.choice is None and ("per_channel" in decision.text) == is_per_tensor
 
 
+def samples_asked_for(loss, samples):
+    few = Contender(label="a", megabytes=1, loss=loss, distance=0, is_per_tensor=False)
+    return int(re.search(r"About ([\d,]+) would", answer([few], "top1", 1, samples).text)[1].replace(",", ""))
+
+
 def test_the_samples_that_it_asks_for_are_about_enough():
     def loss_on(samples):
         changes = np.resize([-100, 100, *[0] * 48], samples)
         return Loss.of(difference(resampled(changes), np.zeros(1001), samples, flip=100))
 
-    few = Contender(label="a", megabytes=1, loss=loss_on(100), distance=0, is_per_tensor=False)
-    needed = int(re.search(r"About ([\d,]+) would", answer([few], "top1", 1, 100).text)[1].replace(",", ""))
+    needed = samples_asked_for(loss_on(100), 100)
     assert loss_on(needed).most == pytest.approx(1, rel=0.25)
 
 
@@ -49,6 +53,5 @@ def test_they_are_enough_too_where_the_interval_ends_at_no_loss(samples, flips):
         change = difference(resampled(changes), np.zeros(1001), count, flip=100)
         return Loss.of(change._replace(delta_high=min(change.delta_high, 0)))  # as for agreement
 
-    few = Contender(label="a", megabytes=1, loss=loss_on(samples), distance=0, is_per_tensor=False)
-    needed = int(re.search(r"About ([\d,]+) would", answer([few], "agreement", 1, samples).text)[1].replace(",", ""))
+    needed = samples_asked_for(loss_on(samples), samples)
     assert loss_on(needed // 2).least <= 1 < loss_on(needed).least
